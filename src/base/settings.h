@@ -1,0 +1,67 @@
+/* Every setting, from one table that feeds flags, variables, --help, `keel config` and the manual. */
+#pragma once
+
+#include <keel/keel.h>
+
+#include "base/log.h"
+
+#define KEEL_AUTO (-1) /* the value of a number that was left to Keel */
+#define KEEL_MAX_LOCAL_RANKS 1024
+
+enum keel_on_fault { KEEL_ON_FAULT_RECOVER, KEEL_ON_FAULT_EXIT };
+
+struct keel_origins;
+
+/* Strings are never NULL: an unset one is "". */
+struct keel_config {
+    int64_t nproc;
+    int64_t nnodes;
+    int64_t node_rank;
+    char *master_addr;
+    int64_t master_port;  /* or KEEL_AUTO: any free port */
+    int64_t max_restarts; /* or KEEL_AUTO */
+    int on_fault;         /* enum keel_on_fault */
+    int64_t stuck_after_ns; /* or KEEL_AUTO */
+    int64_t shutdown_timeout_ns;
+    int64_t snapshot_every;
+    int64_t record_limit; /* bytes */
+    int64_t memory_limit; /* bytes, or KEEL_AUTO */
+    bool warm_spare;
+    char *preload; /* module names between commas */
+    char *python;
+    bool module;
+    bool no_python;
+    char *role;
+    char *rdzv_id;
+    char *redirects;
+    char *tee;
+    char *local_ranks_filter;
+    char *events;
+    struct keel_log_options log;
+    struct keel_origins *origins;
+};
+
+/* Load every setting: from the flags at the front of argv, else KEEL_*, else the other variable, else the
+ * default. Flags end at "--", which is skipped, or at the first word that is no flag; *rest is the index
+ * of what follows. Warnings go to standard error. On success, free the result with keel_config_free. */
+int keel_config_load(struct keel_config *config, int argc, char **argv, int *rest, struct keel_error *err);
+
+/* Load only the settings that act inside a rank (log, snapshot_every, record_limit), from variables, with
+ * no warnings. The others get their defaults. */
+int keel_config_load_rank(struct keel_config *config, struct keel_error *err);
+
+/* Set this process's KEEL_* variables so that keel_config_load_rank in its children gives these values. */
+int keel_config_export(const struct keel_config *config, struct keel_error *err);
+
+void keel_config_free(struct keel_config *config);
+
+/* Whether the user gave the setting with this flag name, such as "log-dir", in any spelling. */
+bool keel_config_given(const struct keel_config *config, const char *name);
+
+enum { KEEL_STDOUT = 1, KEEL_STDERR = 2 };
+
+/* Which of a rank's streams a loaded `redirects` or `tee` names: "3", or by local rank "0:1,1:2". */
+int keel_streams_of(const char *value, int local_rank);
+
+/* Whether a loaded `local_ranks_filter` lets a rank through. An empty one lets all through. */
+bool keel_filter_admits(const char *value, int local_rank);

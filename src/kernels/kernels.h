@@ -1,0 +1,20 @@
+/* Element-wise reductions in the one order that keel.h documents. */
+#pragma once
+
+#include <keel/keel.h>
+
+#define KEEL_TYPE_COUNT (KEEL_BOOL + 1)
+#define KEEL_REDUCTION_COUNT (KEEL_XOR + 1)
+
+/* out[i] = in[0][i] op in[1][i] op ... in[inputs - 1][i] for i < count, with inputs >= 1.
+ * out may equal one of the inputs; no other overlap. Buffers need no alignment. */
+typedef void keel_kernel(void *out, const void *const *in, int inputs, size_t count);
+
+/* The fastest kernel that this processor runs, or NULL if the type has no such reduction.
+ * Cheap enough to call for every operation. */
+keel_kernel *keel_kernel_find(enum keel_type type, enum keel_reduction reduction);
+
+/* These take valid values only. Names are lower case: "float32", "sum". */
+size_t keel_type_size(enum keel_type type);
+const char *keel_type_name(enum keel_type type);
+const char *keel_reduction_name(enum keel_reduction reduction);
