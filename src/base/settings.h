@@ -18,9 +18,9 @@ struct keel_config {
     int64_t nnodes;
     int64_t node_rank;
     char *master_addr;
-    int64_t master_port;  /* or KEEL_AUTO: any free port */
-    int64_t max_restarts; /* or KEEL_AUTO */
-    int on_fault;         /* enum keel_on_fault */
+    int64_t master_port;    /* or KEEL_AUTO: any free port */
+    int64_t max_restarts;   /* or KEEL_AUTO */
+    int on_fault;           /* enum keel_on_fault */
     int64_t stuck_after_ns; /* or KEEL_AUTO */
     int64_t shutdown_timeout_ns;
     int64_t snapshot_every;
@@ -33,11 +33,13 @@ struct keel_config {
     bool no_python;
     char *role;
     char *rdzv_id;
+    char *rdzv_endpoint; /* already applied to master_addr and master_port */
     char *redirects;
     char *tee;
     char *local_ranks_filter;
     char *events;
     struct keel_log_options log;
+    bool help; /* --help was among the flags, and loading stopped there */
     struct keel_origins *origins;
 };
 

@@ -1,0 +1,221 @@
+/* Loading: the defaults, then the flags, then variables for what the flags left open. */
+#include "base/settings.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/settings_table.h"
+#include "base/text.h"
+#include "base/util.h"
+
+/* One for each row of the table. */
+struct keel_origins {
+    char source[KEEL_NAME_SIZE]; /* "" for the default */
+};
+
+static const struct keel_setting *row(const char *name)
+{
+    return keel_setting_find(name, strlen(name));
+}
+
+static bool is_given(const struct keel_config *config, const struct keel_setting *setting)
+{
+    return config->origins[setting - keel_settings].source[0] != '\0';
+}
+
+bool keel_config_given(const struct keel_config *config, const char *name)
+{
+    const struct keel_setting *setting = row(name);
+    return setting && is_given(config, setting);
+}
+
+const char *keel_config_source(const struct keel_config *config, const struct keel_setting *setting)
+{
+    return is_given(config, setting) ? config->origins[setting - keel_settings].source : "default";
+}
+
+int keel_config_set(struct keel_config *config, const struct keel_setting *setting, const char *text,
+                    const char *source, struct keel_error *err)
+{
+    int rc = keel_setting_store(config, setting, text, source, err);
+    if (rc == KEEL_OK)
+        snprintf(config->origins[setting - keel_settings].source, KEEL_NAME_SIZE, "%s", source);
+    return rc;
+}
+
+void keel_config_free(struct keel_config *config)
+{
+    for (const struct keel_setting *setting = keel_settings; setting->name; setting++)
+        if (setting->type->storage == KEEL_STORE_STRING)
+            free(*(char **)((char *)config + setting->offset));
+    free(config->origins);
+    *config = (struct keel_config){0};
+}
+
+static int load_defaults(struct keel_config *config, struct keel_error *err)
+{
+    *config = (struct keel_config){0};
+    const struct keel_setting *setting = keel_settings;
+    for (; setting->name; setting++) {
+        int rc = keel_setting_store(config, setting, setting->initial, "the default", err);
+        if (rc != KEEL_OK)
+            return rc;
+    }
+    config->origins = calloc((size_t)(setting - keel_settings) + 1, sizeof *config->origins);
+    return config->origins ? KEEL_OK : keel_fail_nomem(err);
+}
+
+static bool is_blank(const char *value)
+{
+    return !value || value[strspn(value, " \t\r\n\"'")] == '\0';
+}
+
+static int read_variables(struct keel_config *config, const struct keel_setting *setting,
+                          struct keel_error *err)
+{
+    struct keel_spellings variables = keel_setting_variables(setting);
+    for (size_t i = 0; i < variables.count; i++) {
+        const char *name = variables.names[i], *value = getenv(name);
+        if (is_blank(value))
+            continue;
+        bool lenient = setting->lenient && strcmp(name, setting->variable) == 0;
+        int rc = keel_config_set(config, setting, value, name, lenient ? NULL : err);
+        return rc != KEEL_OK && lenient ? keel_config_set(config, setting, setting->initial, name, err) : rc;
+    }
+    return KEEL_OK;
+}
+
+static int read_environment(struct keel_config *config, bool rank_only, struct keel_error *err)
+{
+    int rc = KEEL_OK;
+    for (const struct keel_setting *setting = keel_settings; setting->name && rc == KEEL_OK; setting++)
+        if (!is_given(config, setting) && (setting->in_rank || !rank_only))
+            rc = read_variables(config, setting, err);
+    return rc;
+}
+
+static int apply_endpoint(struct keel_config *config, struct keel_error *err)
+{
+    const char *source = keel_config_source(config, row("rdzv-endpoint")), *port;
+    char *host = strdup(config->rdzv_endpoint);
+    if (!host)
+        return keel_fail_nomem(err);
+    keel_endpoint_split(host, &port);
+    int rc = KEEL_OK;
+    if (*host && !keel_config_given(config, "master-addr"))
+        rc = keel_config_set(config, row("master-addr"), host, source, err);
+    if (rc == KEEL_OK && *port && !keel_config_given(config, "master-port"))
+        rc = keel_config_set(config, row("master-port"), strtol(port, NULL, 10) ? port : "auto", source, err);
+    free(host);
+    return rc;
+}
+
+static int cross_check(const struct keel_config *config, struct keel_error *err)
+{
+    if (config->module && config->no_python)
+        return keel_fail(err, KEEL_EINVAL, "%s and %s exclude each other: a module needs Python",
+                         keel_config_source(config, row("module")),
+                         keel_config_source(config, row("no-python")));
+    return KEEL_OK;
+}
+
+static void warn_if_unknown(const char *name)
+{
+    static const char *const not_settings[] = {"KEEL_JOB_ID", "KEEL_AGENT", "KEEL_LIBRARY"};
+    for (size_t i = 0; i < KEEL_COUNT_OF(not_settings); i++)
+        if (strcmp(name, not_settings[i]) == 0)
+            return;
+    char known[KEEL_NAME_SIZE];
+    struct keel_suggestion suggestion = {.typed = name + strlen("KEEL_")};
+    for (const struct keel_setting *setting = keel_settings; setting->name; setting++) {
+        if (strcmp(name, keel_variable_name(known, "KEEL_", setting->name)) == 0)
+            return;
+        keel_suggestion_offer(&suggestion, setting->name);
+    }
+    const struct keel_setting *by_alias = row(suggestion.typed);
+    const char *meant = by_alias ? by_alias->name : suggestion.nearest;
+    if (meant)
+        fprintf(stderr, "keel: warning: %s is not a setting; did you mean %s?\n", name,
+                keel_variable_name(known, "KEEL_", meant));
+    else
+        fprintf(stderr, "keel: warning: %s is not a setting; `keel config` lists them\n", name);
+}
+
+static void warn_about_unused_variables(void)
+{
+    char name[KEEL_NAME_SIZE];
+    for (char **entry = environ; entry && *entry; entry++) {
+        const char *equals = strchr(*entry, '=');
+        if (strncmp(*entry, "KEEL_", strlen("KEEL_")) == 0 && equals && !is_blank(equals + 1)) {
+            snprintf(name, sizeof name, "%.*s", (int)(equals - *entry), *entry);
+            warn_if_unknown(name);
+        }
+    }
+    for (const struct keel_foreign_flag *foreign = keel_foreign_flags; foreign->name; foreign++)
+        if (foreign->treatment == KEEL_REFUSED &&
+            !is_blank(getenv(keel_variable_name(name, "PET_", foreign->name))))
+            fprintf(stderr, "keel: warning: %s is ignored: Keel does not have torchrun's --%s\n", name,
+                    foreign->name);
+}
+
+static int complete_from_environment(struct keel_config *config, struct keel_error *err)
+{
+    int rc = read_environment(config, false, err);
+    if (rc == KEEL_OK)
+        rc = apply_endpoint(config, err);
+    if (rc == KEEL_OK)
+        rc = cross_check(config, err);
+    if (rc == KEEL_OK)
+        warn_about_unused_variables();
+    return rc;
+}
+
+int keel_config_load(struct keel_config *config, int argc, char **argv, int *rest, struct keel_error *err)
+{
+    int rc = load_defaults(config, err);
+    if (rc == KEEL_OK)
+        rc = keel_config_read_flags(config, argc, argv, rest, err);
+    if (rc == KEEL_OK && !config->help)
+        rc = complete_from_environment(config, err);
+    if (rc != KEEL_OK)
+        keel_config_free(config);
+    return rc;
+}
+
+int keel_config_load_rank(struct keel_config *config, struct keel_error *err)
+{
+    int rc = load_defaults(config, err);
+    if (rc == KEEL_OK)
+        rc = read_environment(config, true, err);
+    if (rc != KEEL_OK)
+        keel_config_free(config);
+    return rc;
+}
+
+/* A rank may change its directory before it joins. Links stay unresolved, so that they are still refused. */
+static char *absolute_path(const char *path)
+{
+    char *joined, *here = getcwd(NULL, 0);
+    if (!here || asprintf(&joined, "%s/%s", here, path) < 0)
+        joined = NULL;
+    free(here);
+    return joined;
+}
+
+int keel_config_export(const struct keel_config *config, struct keel_error *err)
+{
+    for (const struct keel_setting *setting = keel_settings; setting->name; setting++) {
+        if (!setting->in_rank)
+            continue;
+        char name[KEEL_NAME_SIZE], buffer[32];
+        const char *text = keel_setting_text(config, setting, buffer);
+        char *path = setting->type == &keel_type_folder && text[0] != '/' ? absolute_path(text) : NULL;
+        int failed = setenv(keel_variable_name(name, "KEEL_", setting->name), path ? path : text, 1);
+        free(path);
+        if (failed)
+            return keel_fail_nomem(err);
+    }
+    return KEEL_OK;
+}

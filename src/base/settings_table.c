@@ -1,0 +1,174 @@
+#include "base/settings_table.h"
+
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/text.h"
+
+#define FIELD(member) offsetof(struct keel_config, member)
+#define DAY (86400 * KEEL_SECOND)
+#define TIB (INT64_C(1) << 40)
+
+/* clang-format off */
+const struct keel_setting keel_settings[] = {
+    {.name = "nproc-per-node", .letter = 'n', .alias = "nproc", .torchrun = true, .offset = FIELD(nproc),
+     .type = &keel_type_ranks, .min = 1, .max = KEEL_MAX_LOCAL_RANKS, .initial = "1",
+     .help = "Ranks to start on this machine: a number, auto or cpu for one per usable CPU, or gpu for one "
+             "per visible GPU."},
+    {.name = "nnodes", .alias = "nnode", .torchrun = true, .offset = FIELD(nnodes),
+     .type = &keel_type_nodes, .min = 1, .max = 1, .initial = "1",
+     .range = "1 or 1:1, as this release runs on one machine",
+     .help = "Machines in the job."},
+    {.name = "node-rank", .torchrun = true, .offset = FIELD(node_rank),
+     .type = &keel_type_count, .initial = "0", .range = "0, as this release runs on one machine",
+     .help = "This machine's place among them."},
+    {.name = "master-addr", .torchrun = true, .variable = "MASTER_ADDR", .offset = FIELD(master_addr),
+     .type = &keel_type_host, .initial = "127.0.0.1",
+     .help = "The address that ranks get as MASTER_ADDR."},
+    {.name = "master-port", .torchrun = true, .variable = "MASTER_PORT", .offset = FIELD(master_port),
+     .type = &keel_type_count, .min = 1024, .max = 65535, .initial = "auto",
+     .help = "The port that ranks get as MASTER_PORT; auto picks a free one."},
+    {.name = "rdzv-endpoint", .torchrun = true, .offset = FIELD(rdzv_endpoint),
+     .type = &keel_type_endpoint, .initial = "",
+     .help = "Supplies master-addr and master-port where those are not given. Port 0 means auto."},
+    {.name = "rdzv-id", .torchrun = true, .offset = FIELD(rdzv_id),
+     .type = &keel_type_text, .initial = "",
+     .help = "Your name for the run, which ranks get as TORCHELASTIC_RUN_ID."},
+    {.name = "role", .torchrun = true, .offset = FIELD(role),
+     .type = &keel_type_text, .initial = "default",
+     .help = "The name that ranks get as ROLE_NAME."},
+
+    {.name = "max-restarts", .torchrun = true, .offset = FIELD(max_restarts),
+     .type = &keel_type_count, .max = 1000000, .initial = "auto",
+     .help = "Recoveries allowed in any hour; auto is 10, or 0 for a job that protects no state."},
+    {.name = "on-fault", .offset = FIELD(on_fault),
+     .type = &keel_type_choice, .choices = {"recover", "exit"}, .initial = "recover",
+     .help = "Whether a fault starts a recovery or ends the job."},
+    {.name = "stuck-after", .offset = FIELD(stuck_after_ns),
+     .type = &keel_type_duration, .min = KEEL_MS, .max = 365 * DAY, .initial = "auto",
+     .help = "How long a recovery waits for a surviving rank to leave its step before all ranks are started "
+             "again; auto is the job's collective timeout, or 30m if it has none."},
+    {.name = "shutdown-timeout", .torchrun = true, .variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT",
+     .offset = FIELD(shutdown_timeout_ns), .type = &keel_type_duration, .max = DAY, .initial = "10s",
+     .help = "Time between the signal that asks ranks to end and SIGKILL."},
+    {.name = "snapshot-every", .in_rank = true, .offset = FIELD(snapshot_every),
+     .type = &keel_type_count, .min = 1, .max = 1000000000, .initial = "1",
+     .help = "Steps between snapshots. A larger number copies less, and repeats more steps after a fault."},
+    {.name = "record-limit", .in_rank = true, .offset = FIELD(record_limit),
+     .type = &keel_type_size, .max = TIB, .initial = "256MiB",
+     .help = "Room, for each rank, for the results of collectives before the loop, which a replacement "
+             "replays."},
+    {.name = "memory-limit", .offset = FIELD(memory_limit),
+     .type = &keel_type_size, .min = 1, .max = 1024 * TIB, .initial = "auto",
+     .help = "Cap on the job's shared memory; auto is what the machine and the cgroup have free."},
+
+    {.name = "warm-spare", .offset = FIELD(warm_spare),
+     .type = &keel_type_switch, .initial = "on",
+     .help = "Keep a Python process with its imports done, and fork replacements from it."},
+    {.name = "preload", .offset = FIELD(preload),
+     .type = &keel_type_modules, .initial = "",
+     .help = "More modules for the warm spare to import."},
+    {.name = "python", .variable = "PYTHON_EXEC", .offset = FIELD(python),
+     .type = &keel_type_file, .initial = "",
+     .help = "The interpreter for Python scripts and modules. Keel finds one if this is not set."},
+    {.name = "module", .letter = 'm', .torchrun = true, .offset = FIELD(module),
+     .type = &keel_type_switch, .initial = "off",
+     .help = "Run the command as a Python module, like python -m."},
+    {.name = "no-python", .torchrun = true, .offset = FIELD(no_python),
+     .type = &keel_type_switch, .initial = "off",
+     .help = "Execute the command itself, never through an interpreter."},
+
+    {.name = "redirects", .letter = 'r', .torchrun = true, .offset = FIELD(redirects),
+     .type = &keel_type_streams, .initial = "0",
+     .help = "Streams that go to the ranks' files only: 1 is standard output, 2 standard error, 3 both."},
+    {.name = "tee", .letter = 't', .torchrun = true, .offset = FIELD(tee),
+     .type = &keel_type_streams, .initial = "0",
+     .help = "Streams that go to the ranks' files and, marked with the rank, to the console."},
+    {.name = "local-ranks-filter", .torchrun = true, .offset = FIELD(local_ranks_filter),
+     .type = &keel_type_rank_list, .initial = "",
+     .help = "Show only these local ranks' output on the console."},
+    {.name = "events", .offset = FIELD(events),
+     .type = &keel_type_file, .initial = "",
+     .help = "A file for the job's events as JSON lines, besides the one in the log directory."},
+    {.name = "log-dir", .torchrun = true, .variable = "TTP_LOG_PATH", .in_rank = true,
+     .offset = FIELD(log.dir), .type = &keel_type_folder, .initial = "logs",
+     .help = "Where Keel's log, the events and the ranks' output go. It must not be a symbolic link."},
+    {.name = "log-level", .variable = "TTP_LOG_LEVEL", .in_rank = true, .offset = FIELD(log.level),
+     .type = &keel_type_choice, .choices = {"DEBUG", "INFO", "WARNING", "ERROR"}, .initial = "INFO",
+     .help = "The lowest level that Keel's log keeps."},
+    {.name = "log-mode", .variable = "TTP_LOG_MODE", .lenient = true, .in_rank = true,
+     .offset = FIELD(log.mode), .type = &keel_type_choice, .choices = {"PER_PROC", "ONLY_ONE"},
+     .initial = "PER_PROC",
+     .help = "A log file for each process, or one for all. In TTP_LOG_MODE any other value means PER_PROC."},
+    {.name = "log-stdout", .variable = "TTP_LOG_STDOUT", .in_rank = true, .offset = FIELD(log.to_stdout),
+     .type = &keel_type_switch, .initial = "off",
+     .help = "Print Keel's log on standard output and make no log file."},
+    {0},
+};
+/* clang-format on */
+
+const struct keel_foreign_flag keel_foreign_flags[] = {
+    {"standalone", KEEL_IGNORED_SWITCH},
+    {"rdzv-backend", KEEL_IGNORED_VALUE},
+    {"rdzv-conf", KEEL_IGNORED_VALUE},
+    {"monitor-interval", KEEL_IGNORED_VALUE},
+    {"start-method", KEEL_IGNORED_VALUE},
+    {"local-addr", KEEL_IGNORED_VALUE},
+    {"run-path", KEEL_IGNORED_SWITCH},
+    {"duplicate-stderr-filters", KEEL_REFUSED},
+    {"duplicate-stdout-filters", KEEL_REFUSED},
+    {"event-log-handler", KEEL_REFUSED},
+    {"exit-barrier-timeout", KEEL_REFUSED},
+    {"log-line-prefix-template", KEEL_REFUSED},
+    {"logs-specs", KEEL_REFUSED},
+    {"numa-binding", KEEL_REFUSED},
+    {"print-completion", KEEL_REFUSED},
+    {"signals-to-handle", KEEL_REFUSED},
+    {"virtual-local-rank", KEEL_REFUSED},
+    {0},
+};
+
+const struct keel_setting *keel_setting_find(const char *name, size_t length)
+{
+    for (const struct keel_setting *setting = keel_settings; setting->name; setting++)
+        if (keel_spells(name, length, setting->name) ||
+            (setting->alias && keel_spells(name, length, setting->alias)))
+            return setting;
+    return NULL;
+}
+
+const char *keel_variable_name(char buffer[KEEL_NAME_SIZE], const char *prefix, const char *name)
+{
+    snprintf(buffer, KEEL_NAME_SIZE, "%s%s", prefix, name);
+    for (char *letter = buffer; *letter; letter++) {
+        if (*letter == '-')
+            *letter = '_';
+        else if (*letter >= 'a' && *letter <= 'z')
+            *letter += 'A' - 'a';
+    }
+    return buffer;
+}
+
+struct keel_spellings keel_setting_flags(const struct keel_setting *setting)
+{
+    struct keel_spellings flags = {0};
+    if (setting->letter)
+        snprintf(flags.names[flags.count++], KEEL_NAME_SIZE, "-%c", setting->letter);
+    snprintf(flags.names[flags.count++], KEEL_NAME_SIZE, "--%s", setting->name);
+    if (setting->alias)
+        snprintf(flags.names[flags.count++], KEEL_NAME_SIZE, "--%s", setting->alias);
+    if (setting->type == &keel_type_switch && strcmp(setting->initial, "on") == 0)
+        snprintf(flags.names[flags.count++], KEEL_NAME_SIZE, "--no-%s", setting->name);
+    return flags;
+}
+
+struct keel_spellings keel_setting_variables(const struct keel_setting *setting)
+{
+    struct keel_spellings variables = {0};
+    keel_variable_name(variables.names[variables.count++], "KEEL_", setting->name);
+    if (setting->torchrun)
+        keel_variable_name(variables.names[variables.count++], "PET_", setting->name);
+    if (setting->variable)
+        snprintf(variables.names[variables.count++], KEEL_NAME_SIZE, "%s", setting->variable);
+    return variables;
+}

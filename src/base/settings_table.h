@@ -1,0 +1,104 @@
+/* The rows behind settings.h. To add a setting, add a field to struct keel_config and a row to
+ * settings_table.c, then run scripts/settings_doc.py. */
+#pragma once
+
+#include <stdio.h>
+
+#include "base/quantity.h"
+#include "base/settings.h"
+
+enum { KEEL_NAME_SIZE = 64, KEEL_RANGE_SIZE = 160 };
+
+struct keel_setting;
+
+enum keel_storage { KEEL_STORE_INT64, KEEL_STORE_ENUM, KEEL_STORE_BOOL, KEEL_STORE_STRING };
+
+struct keel_value_type {
+    enum keel_storage storage;
+    const char *placeholder; /* stands for the value in --help */
+    const char *range;       /* what is allowed, after what the row's limits or choices tell */
+    const struct keel_unit *units;
+    /* Both get trimmed text, which they may change. A string has `check`, or nothing if any will do. */
+    bool (*parse)(const struct keel_setting *setting, char *text, int64_t *number);
+    bool (*check)(char *text);
+};
+
+extern const struct keel_value_type keel_type_count, keel_type_duration, keel_type_size, keel_type_ranks,
+    keel_type_nodes, keel_type_choice, keel_type_switch, keel_type_text, keel_type_file, keel_type_folder,
+    keel_type_host, keel_type_endpoint, keel_type_modules, keel_type_streams, keel_type_rank_list;
+
+struct keel_setting {
+    const char *name;     /* gives --NAME and KEEL_NAME */
+    char letter;          /* the short flag, if any */
+    const char *alias;    /* another long flag */
+    bool torchrun;        /* torchrun has it too, so PET_NAME counts */
+    const char *variable; /* the name that it has in other software */
+    bool lenient;         /* there, a value that we do not know means the default */
+    bool in_rank;         /* ranks read it too */
+    const struct keel_value_type *type;
+    size_t offset; /* in struct keel_config */
+    int64_t min, max;
+    const char *choices[5]; /* in the order of the enum */
+    const char *range;      /* replaces the text made from the type */
+    const char *initial;    /* a number whose default is "auto" may be KEEL_AUTO */
+    const char *help;
+};
+
+/* One of torchrun's flags that is no setting here. */
+struct keel_foreign_flag {
+    const char *name;
+    enum { KEEL_IGNORED_SWITCH, KEEL_IGNORED_VALUE, KEEL_REFUSED } treatment;
+};
+
+/* Both end with a row whose name is NULL. */
+extern const struct keel_setting keel_settings[];
+extern const struct keel_foreign_flag keel_foreign_flags[];
+
+/* The row with this name or alias, in any letter case, or NULL. */
+const struct keel_setting *keel_setting_find(const char *name, size_t length);
+
+/* PREFIX followed by the name in capitals. Returns buffer. */
+const char *keel_variable_name(char buffer[KEEL_NAME_SIZE], const char *prefix, const char *name);
+
+struct keel_spellings {
+    size_t count;
+    char names[4][KEEL_NAME_SIZE];
+};
+
+struct keel_spellings keel_setting_flags(const struct keel_setting *setting);
+struct keel_spellings keel_setting_variables(const struct keel_setting *setting); /* strongest first */
+
+/* ---- Values ---- */
+
+/* Parse text into the setting's field. `source` is the flag or variable to blame for a bad value. */
+int keel_setting_store(struct keel_config *config, const struct keel_setting *setting, const char *text,
+                       const char *source, struct keel_error *err);
+
+/* The field of a setting that is not a string. */
+int64_t keel_setting_number(const struct keel_config *config, const struct keel_setting *setting);
+
+/* The value, as text that reads back the same. It lies in buffer or belongs to config or the table. */
+const char *keel_setting_text(const struct keel_config *config, const struct keel_setting *setting,
+                              char buffer[32]);
+
+const char *keel_setting_range(const struct keel_setting *setting, char buffer[KEEL_RANGE_SIZE]);
+
+/* Cut "HOST[:PORT]" in two, leaving the host in text. *port is "" if there is none. */
+void keel_endpoint_split(char *text, const char **port);
+
+/* ---- Loading ---- */
+
+/* keel_setting_store, and remember that the user gave the value. */
+int keel_config_set(struct keel_config *config, const struct keel_setting *setting, const char *text,
+                    const char *source, struct keel_error *err);
+
+/* The flag or variable that gave the value, or "default". */
+const char *keel_config_source(const struct keel_config *config, const struct keel_setting *setting);
+
+int keel_config_read_flags(struct keel_config *config, int argc, char **argv, int *rest,
+                           struct keel_error *err);
+
+/* ---- Printing ---- */
+
+void keel_settings_print_help(FILE *out);
+void keel_config_print(const struct keel_config *config, FILE *out);

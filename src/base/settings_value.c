@@ -1,0 +1,98 @@
+/* Between text and the fields of struct keel_config. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/settings_table.h"
+#include "base/text.h"
+
+static void put_number(void *field, enum keel_storage storage, int64_t number)
+{
+    if (storage == KEEL_STORE_BOOL)
+        *(bool *)field = number != 0;
+    else if (storage == KEEL_STORE_ENUM)
+        *(int *)field = (int)number;
+    else
+        *(int64_t *)field = number;
+}
+
+int64_t keel_setting_number(const struct keel_config *config, const struct keel_setting *setting)
+{
+    const void *field = (const char *)config + setting->offset;
+    if (setting->type->storage == KEEL_STORE_BOOL)
+        return *(const bool *)field;
+    if (setting->type->storage == KEEL_STORE_ENUM)
+        return *(const int *)field;
+    return *(const int64_t *)field;
+}
+
+static int refuse(const struct keel_setting *setting, const char *text, const char *source,
+                  struct keel_error *err)
+{
+    char range[KEEL_RANGE_SIZE], shown[200];
+    snprintf(shown, sizeof shown, "%s", text);
+    keel_trim(shown);
+    for (char *letter = shown; *letter; letter++)
+        if ((unsigned char)*letter < ' ')
+            *letter = ' ';
+    return keel_fail(err, KEEL_EINVAL, "bad value \"%s\" for %s: expected %s", shown, source,
+                     keel_setting_range(setting, range));
+}
+
+int keel_setting_store(struct keel_config *config, const struct keel_setting *setting, const char *text,
+                       const char *source, struct keel_error *err)
+{
+    const struct keel_value_type *type = setting->type;
+    void *field = (char *)config + setting->offset;
+    char *copy = strdup(text);
+    if (!copy)
+        return keel_fail_nomem(err);
+    keel_trim(copy);
+    int64_t number = 0;
+    bool valid = type->parse ? type->parse(setting, copy, &number) : !type->check || type->check(copy);
+    if (valid && type->storage == KEEL_STORE_STRING) {
+        free(*(char **)field);
+        *(char **)field = copy;
+        return KEEL_OK;
+    }
+    free(copy);
+    if (!valid)
+        return refuse(setting, text, source, err);
+    put_number(field, type->storage, number);
+    return KEEL_OK;
+}
+
+const char *keel_setting_text(const struct keel_config *config, const struct keel_setting *setting,
+                              char buffer[32])
+{
+    if (setting->type->storage == KEEL_STORE_STRING)
+        return *(char *const *)((const char *)config + setting->offset);
+    int64_t number = keel_setting_number(config, setting);
+    if (setting->type->storage == KEEL_STORE_BOOL)
+        return number ? "on" : "off";
+    if (setting->type->storage == KEEL_STORE_ENUM)
+        return setting->choices[number];
+    return number == KEEL_AUTO ? "auto" : keel_quantity_format(buffer, number, setting->type->units);
+}
+
+const char *keel_setting_range(const struct keel_setting *setting, char buffer[KEEL_RANGE_SIZE])
+{
+    const struct keel_value_type *type = setting->type;
+    if (setting->range)
+        return setting->range;
+    buffer[0] = '\0';
+    if (type->units) {
+        char min[32], max[32];
+        keel_append(buffer, KEEL_RANGE_SIZE, "%s to %s%s",
+                    keel_quantity_format(min, setting->min, type->units),
+                    keel_quantity_format(max, setting->max, type->units),
+                    strcmp(setting->initial, "auto") == 0 ? ", or auto" : "");
+    }
+    for (size_t i = 0; setting->choices[i]; i++) {
+        const char *separator = setting->choices[i + 1] ? ", " : " or ";
+        keel_append(buffer, KEEL_RANGE_SIZE, "%s%s", i > 0 ? separator : "", setting->choices[i]);
+    }
+    if (type->range)
+        keel_append(buffer, KEEL_RANGE_SIZE, "%s", type->range);
+    return buffer;
+}

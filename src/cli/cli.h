@@ -1,0 +1,13 @@
+/* The commands of `keel`, one a file. Each gets the words after its name and returns the exit status. */
+#pragma once
+
+enum { KEEL_CLI_FAILED = 1, KEEL_CLI_BAD_USAGE = 2 };
+
+int keel_cli_run(int argc, char **argv);
+int keel_cli_config(int argc, char **argv);
+
+/* Print "keel: MESSAGE" on standard error and return status. */
+int keel_cli_fail(int status, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* The exit status of a command that has printed its result: 0 only if all of it was written. */
+int keel_cli_finish_output(void);

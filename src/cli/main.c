@@ -1,0 +1,60 @@
+#include <keel/keel.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/text.h"
+#include "base/util.h"
+#include "cli/cli.h"
+
+static const struct command {
+    const char *name;
+    int (*run)(int argc, char **argv);
+    const char *summary;
+} commands[] = {
+    {"run", keel_cli_run, "start a job and keep it alive"},
+    {"config", keel_cli_config, "show every setting, its value and where that came from"},
+};
+
+static void print_usage(FILE *out)
+{
+    fputs("Usage: keel COMMAND [ARGUMENTS]\n"
+          "Keel keeps a distributed job alive, and says why when it cannot.\n\n"
+          "Commands:\n",
+          out);
+    for (size_t i = 0; i < KEEL_COUNT_OF(commands); i++)
+        fprintf(out, "  %-10s%s\n", commands[i].name, commands[i].summary);
+    fputs("\n`keel COMMAND --help` describes a command; `keel --version` prints the release.\n", out);
+}
+
+static int refuse_unknown(const char *name)
+{
+    struct keel_suggestion suggestion = {.typed = name};
+    for (size_t i = 0; i < KEEL_COUNT_OF(commands); i++)
+        keel_suggestion_offer(&suggestion, commands[i].name);
+    keel_suggestion_offer(&suggestion, "--help");
+    keel_suggestion_offer(&suggestion, "--version");
+    if (suggestion.nearest)
+        return keel_cli_fail(KEEL_CLI_BAD_USAGE, "unknown command \"%s\"; did you mean `keel %s`?", name,
+                             suggestion.nearest);
+    return keel_cli_fail(KEEL_CLI_BAD_USAGE, "unknown command \"%s\"; `keel --help` lists the commands",
+                         name);
+}
+
+int main(int argc, char **argv)
+{
+    if (argc < 2) {
+        print_usage(stderr);
+        return KEEL_CLI_BAD_USAGE;
+    }
+    const char *name = argv[1];
+    for (size_t i = 0; i < KEEL_COUNT_OF(commands); i++)
+        if (strcmp(name, commands[i].name) == 0)
+            return commands[i].run(argc - 2, argv + 2);
+    if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0)
+        print_usage(stdout);
+    else if (strcmp(name, "--version") == 0)
+        printf("keel %s\n", keel_version());
+    else
+        return refuse_unknown(name);
+    return keel_cli_finish_output();
+}
