@@ -48,7 +48,8 @@ KEEL_API const char *keel_version(void);
  * A process is in one job at a time, and its forked children are not in it. */
 KEEL_API int keel_join(struct keel_job **job, struct keel_error *err);
 
-/* Leave the job and free it with its groups. Wait for your requests first. */
+/* Leave the job, and its loop if that is not over, and free the job with its groups.
+ * Wait for your requests first. */
 KEEL_API void keel_leave(struct keel_job *job);
 
 /* The group of all ranks. It belongs to the job. */
@@ -65,7 +66,8 @@ enum keel_scope {
 };
 
 /* Have data[0..size) saved after each step and put back after a fault. Call it before the loop; all
- * ranks protect their replicated regions in the same order. Protecting a name again moves the region.
+ * ranks protect their replicated regions in the same order. Inside the loop a region can only move:
+ * protect its name again, with the same size and scope.
  * Ownership: data stays yours and must stay valid until the loop is over. name is copied. */
 KEEL_API int keel_protect(struct keel_job *job, const char *name, void *data, size_t size,
                           enum keel_scope scope, struct keel_error *err);
@@ -79,7 +81,7 @@ KEEL_API int keel_protect(struct keel_job *job, const char *name, void *data, si
  *
  * Returns KEEL_DONE once every rank has finished the last step. After a fault it waits for the
  * recovery, puts the protected regions back, and sets *step to an earlier or the same step.
- * A job has one loop. Wait for your requests before you call this, also after KEEL_EPEER. */
+ * A job has one loop. Operations in progress are completed first; keel_wait still frees their requests. */
 KEEL_API int keel_next_step(struct keel_job *job, uint64_t first, uint64_t end, uint64_t *step,
                             struct keel_error *err);
 
@@ -110,8 +112,8 @@ KEEL_API int keel_size(const struct keel_group *group);
  * Blocking: with request NULL a call returns when the operation is complete. Otherwise it sets *request,
  *   and the buffers must be left alone until keel_wait has ended it. Count arrays are copied. Operations
  *   advance while any thread of the process is inside one of these calls.
- * In place: in may equal out, or be the caller's own part of out (or out its own part of in). Other
- *   overlaps are undefined, as is any overlap in keel_alltoallv.
+ * In place: in may be the caller's own part of out, or out its own part of in; where counts do not vary,
+ *   in may also equal out. Other overlaps are undefined, as is any overlap in keel_alltoallv.
  * Failure: after KEEL_EPEER outputs are undefined, and every call fails until keel_next_step. */
 
 enum keel_type {

@@ -211,7 +211,7 @@ int keel_config_export(const struct keel_config *config, struct keel_error *err)
             continue;
         char name[KEEL_NAME_SIZE], buffer[32];
         const char *text = keel_setting_text(config, setting, buffer);
-        char *path = setting->type == &keel_type_folder && text[0] != '/' ? absolute_path(text) : NULL;
+        char *path = setting->type == &keel_folder_type && text[0] != '/' ? absolute_path(text) : NULL;
         int failed = setenv(keel_variable_name(name, "KEEL_", setting->name), path ? path : text, 1);
         free(path);
         if (failed)

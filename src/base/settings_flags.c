@@ -41,7 +41,7 @@ static const struct keel_setting *find_negated_switch(const struct flag *flag)
     if (flag->value || strlen(flag->name) < 3 || !keel_spells(flag->name, 3, "no-"))
         return NULL;
     const struct keel_setting *setting = keel_setting_find(flag->name + 3, strlen(flag->name + 3));
-    return setting && setting->type == &keel_type_switch ? setting : NULL;
+    return setting && setting->type == &keel_switch_type ? setting : NULL;
 }
 
 static const struct keel_foreign_flag *find_foreign(const struct flag *flag)
@@ -106,7 +106,7 @@ static int read_flag(struct keel_config *config, const char *word, struct words 
     struct flag flag;
     split_flag(word, &flag);
     const struct keel_setting *setting = find_setting(&flag);
-    if (setting && setting->type == &keel_type_switch)
+    if (setting && setting->type == &keel_switch_type)
         return read_switch(config, setting, &flag, words, err);
     if (setting) {
         int rc = take_value(&flag, words, err);

@@ -23,9 +23,9 @@ struct keel_value_type {
     bool (*check)(char *text);
 };
 
-extern const struct keel_value_type keel_type_count, keel_type_duration, keel_type_size, keel_type_ranks,
-    keel_type_nodes, keel_type_choice, keel_type_switch, keel_type_text, keel_type_file, keel_type_folder,
-    keel_type_host, keel_type_endpoint, keel_type_modules, keel_type_streams, keel_type_rank_list;
+extern const struct keel_value_type keel_count_type, keel_duration_type, keel_size_type, keel_ranks_type,
+    keel_nodes_type, keel_choice_type, keel_switch_type, keel_text_type, keel_file_type, keel_folder_type,
+    keel_host_type, keel_endpoint_type, keel_modules_type, keel_streams_type, keel_rank_list_type;
 
 struct keel_setting {
     const char *name;     /* gives --NAME and KEEL_NAME */

@@ -190,22 +190,22 @@ static bool is_rank_list(char *text)
 
 /* clang-format off */
 const struct keel_value_type
-    keel_type_count = {KEEL_STORE_INT64, "N", .units = keel_no_units, .parse = parse_quantity},
-    keel_type_duration = {KEEL_STORE_INT64, "TIME", .units = keel_time_units, .parse = parse_quantity},
-    keel_type_size = {KEEL_STORE_INT64, "SIZE", .units = keel_size_units, .parse = parse_quantity},
-    keel_type_nodes = {KEEL_STORE_INT64, "N", .units = keel_no_units, .parse = parse_nodes},
-    keel_type_ranks = {KEEL_STORE_INT64, "N", ", auto, cpu, or gpu if a GPU is visible",
+    keel_count_type = {KEEL_STORE_INT64, "N", .units = keel_no_units, .parse = parse_quantity},
+    keel_duration_type = {KEEL_STORE_INT64, "TIME", .units = keel_time_units, .parse = parse_quantity},
+    keel_size_type = {KEEL_STORE_INT64, "SIZE", .units = keel_size_units, .parse = parse_quantity},
+    keel_nodes_type = {KEEL_STORE_INT64, "N", .units = keel_no_units, .parse = parse_nodes},
+    keel_ranks_type = {KEEL_STORE_INT64, "N", ", auto, cpu, or gpu if a GPU is visible",
                        .units = keel_no_units, .parse = parse_ranks},
-    keel_type_choice = {KEEL_STORE_ENUM, "WORD", .parse = parse_choice},
-    keel_type_switch = {KEEL_STORE_BOOL, "", "0 or 1, off or on", .parse = parse_switch},
-    keel_type_text = {KEEL_STORE_STRING, "TEXT", .range = "any text"},
-    keel_type_file = {KEEL_STORE_STRING, "FILE", .range = "a path"},
-    keel_type_folder = {KEEL_STORE_STRING, "DIR", "a path", .check = is_not_empty},
-    keel_type_host = {KEEL_STORE_STRING, "HOST", "a host name or an IP address", .check = is_host},
-    keel_type_endpoint = {KEEL_STORE_STRING, "HOST[:PORT]",
+    keel_choice_type = {KEEL_STORE_ENUM, "WORD", .parse = parse_choice},
+    keel_switch_type = {KEEL_STORE_BOOL, "", "0 or 1, off or on", .parse = parse_switch},
+    keel_text_type = {KEEL_STORE_STRING, "TEXT", .range = "any text"},
+    keel_file_type = {KEEL_STORE_STRING, "FILE", .range = "a path"},
+    keel_folder_type = {KEEL_STORE_STRING, "DIR", "a path", .check = is_not_empty},
+    keel_host_type = {KEEL_STORE_STRING, "HOST", "a host name or an IP address", .check = is_host},
+    keel_endpoint_type = {KEEL_STORE_STRING, "HOST[:PORT]",
                           "HOST or HOST:PORT, with a port of 0 or 1024 to 65535", .check = is_endpoint},
-    keel_type_modules = {KEEL_STORE_STRING, "MODULES", "module names between commas", .check = is_module_list},
-    keel_type_streams = {KEEL_STORE_STRING, "STREAMS", "0 to 3, or by local rank as in 0:1,1:3",
+    keel_modules_type = {KEEL_STORE_STRING, "MODULES", "module names between commas", .check = is_module_list},
+    keel_streams_type = {KEEL_STORE_STRING, "STREAMS", "0 to 3, or by local rank as in 0:1,1:3",
                          .check = is_stream_map},
-    keel_type_rank_list = {KEEL_STORE_STRING, "RANKS", "local ranks between commas", .check = is_rank_list};
+    keel_rank_list_type = {KEEL_STORE_STRING, "RANKS", "local ranks between commas", .check = is_rank_list};
 /* clang-format on */

@@ -39,7 +39,7 @@ static json_t *value_as_json(const struct keel_config *config, const struct keel
     char buffer[32];
     if (number == KEEL_AUTO)
         return text_as_json(keel_setting_text(config, setting, buffer));
-    return setting->type == &keel_type_duration ? json_real((double)number / 1e9) : json_integer(number);
+    return setting->type == &keel_duration_type ? json_real((double)number / 1e9) : json_integer(number);
 }
 
 static json_t *spellings_as_json(struct keel_spellings spellings)

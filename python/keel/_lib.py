@@ -1,0 +1,102 @@
+"""libkeel through ctypes: include/keel/keel.h and src/job/binding.h."""
+
+import ctypes
+import functools
+import os
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+OK, DONE, PENDING, SAVE, LOAD = range(5)
+EINVAL, EPEER = -1, -4
+FOREVER = 2**64 - 1
+OWN, REPLICATED = 0, 1
+
+# Python handles signals only between calls into the library, so no wait stays in there for longer.
+WAIT_SLICE_MS = 100
+
+_SONAME = "libkeel.so.0"
+
+
+class Error(RuntimeError):
+    """A failure that Keel reports. Inside `with step:`, one caused by another rank's fault is swallowed."""
+
+    def __init__(self, message: str, code: int = EINVAL) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class _Failure(ctypes.Structure):
+    _fields_ = (("code", c_int), ("text", ctypes.c_char * 1020))
+
+
+_P = c_void_p
+# The arguments of the functions that return a status, less the error at their end.
+_FALLIBLE: dict[str, list[Any]] = {
+    "keel_join": [_P],
+    "keel_group_create": [_P, _P, c_int, _P],
+    "keel_wait": [_P, c_int],
+    "keel_barrier": [_P, _P],
+    "keel_broadcast": [_P, _P, c_size_t, c_int, c_int, _P],
+    "keel_reduce": [_P, _P, _P, c_size_t, c_int, c_int, c_int, _P],
+    "keel_allreduce": [_P, _P, _P, c_size_t, c_int, c_int, _P],
+    "keel_allgather": [_P, _P, _P, c_size_t, c_int, _P],
+    "keel_allgatherv": [_P, _P, _P, _P, c_int, _P],
+    "keel_reduce_scatter": [_P, _P, _P, c_size_t, c_int, c_int, _P],
+    "keel_reduce_scatterv": [_P, _P, _P, _P, c_int, c_int, _P],
+    "keel_alltoallv": [_P, _P, _P, _P, _P, c_int, _P],
+    "keel_gather": [_P, _P, _P, c_size_t, c_int, c_int, _P],
+    "keel_scatter": [_P, _P, _P, c_size_t, c_int, c_int, _P],
+    "keel_send": [_P, _P, c_size_t, c_int, c_int, c_int, _P],
+    "keel_recv": [_P, _P, c_size_t, c_int, c_int, c_int, _P],
+    "keel_binding_advance": [_P, c_uint64, c_uint64, _P],
+    "keel_binding_set_regions": [_P, c_size_t, c_char_p, _P],
+    "keel_binding_read": [_P, c_size_t, _P, c_size_t],
+    "keel_binding_break": [_P],
+    "keel_binding_check": [_P],
+    "keel_binding_store": [_P, c_int, c_char_p, c_char_p, c_size_t, _P, _P, _P],
+    "keel_binding_store_await": [_P, _P, c_int],
+}
+_PLAIN: dict[str, tuple[Any, list[Any]]] = {
+    "keel_world": (_P, [_P]),
+    "keel_rank": (c_int, [_P]),
+    "keel_size": (c_int, [_P]),
+    "keel_is_replacement": (c_bool, [_P]),
+    "keel_step_repeated": (c_bool, [_P]),
+    "keel_stop": (None, [_P]),
+    "keel_group_destroy": (None, [_P]),
+    "keel_binding_saved_size": (c_size_t, [_P, c_size_t]),
+    "keel_binding_abandon": (None, [_P]),
+    "keel_binding_will_protect": (None, [_P]),
+    "keel_binding_set_timeout": (None, [_P, c_int64]),
+    "keel_binding_set_foreign": (None, [_P]),
+    "keel_binding_replaying": (c_bool, [_P]),
+    "keel_binding_free": (None, [_P]),
+}
+
+
+def _locate() -> str:
+    built = Path(__file__).resolve().parents[2] / "build" / "lib" / _SONAME
+    return os.environ.get("KEEL_LIBRARY") or (str(built) if built.exists() else _SONAME)
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    try:
+        loaded = ctypes.CDLL(_locate())
+    except OSError as error:
+        raise Error(f"cannot load libkeel: {error}; run `make`, or set KEEL_LIBRARY to its path") from None
+    signatures = {name: (c_int, [*arguments, _P]) for name, arguments in _FALLIBLE.items()} | _PLAIN
+    for name, (result, arguments) in signatures.items():
+        function = getattr(loaded, name)
+        function.restype, function.argtypes = result, arguments
+    return loaded
+
+
+def call(name: str, *arguments: object) -> int:
+    """Call a function that can fail. Returns its status, unless that is an error."""
+    failure = _Failure()
+    status: int = getattr(library(), name)(*arguments, ctypes.byref(failure))
+    if status < 0:
+        raise Error(failure.text.decode(errors="replace"), status)
+    return status

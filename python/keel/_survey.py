@@ -1,0 +1,102 @@
+"""What a script will do, as far as its source shows without running it."""
+
+import ast
+import dataclasses
+import functools
+import sys
+import warnings
+from pathlib import Path
+
+_MOST_FILES = 200
+
+
+@dataclasses.dataclass
+class Survey:
+    packages: set[str] = dataclasses.field(default_factory=set)
+    """The top-level packages that it, or a module beside it, imports."""
+    loops: bool = False
+    """Whether it calls `keel.torch.steps`."""
+    variables: list[tuple[str, str, bool]] = dataclasses.field(default_factory=list)
+    """What it puts in os.environ before it imports PyTorch: name, value, and whether that overrides."""
+
+
+def _parse(path: Path) -> ast.Module | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(path.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return None  # Running the script will say what is wrong.
+
+
+def _imports(tree: ast.AST) -> list[tuple[int, str]]:
+    """The modules that may be imported, each with its number of leading dots."""
+    found = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            found += [(0, alias.name) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            prefix = f"{node.module}." if node.module else ""
+            found += [(node.level, prefix + alias.name) for alias in node.names]
+    return found
+
+
+def _files_of(module: str, root: Path) -> list[Path]:
+    """The files under `root` that importing a dotted name runs, outermost first."""
+    parts = module.split(".")
+    stems = [root.joinpath(*parts[:length]) for length in range(1, len(parts) + 1)]
+    return [path for stem in stems for path in (stem / "__init__.py", Path(f"{stem}.py")) if path.is_file()]
+
+
+def _calls_steps(tree: ast.AST) -> bool:
+    called = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
+    return any("steps" in (getattr(f, "attr", None), getattr(f, "id", None)) for f in called)
+
+
+def _early_variables(tree: ast.Module) -> list[tuple[str, str, bool]]:
+    """Libraries read variables such as OMP_NUM_THREADS when they are imported, and scripts rely on that."""
+    found = []
+    for statement in tree.body:
+        if any(name.partition(".")[0] in ("torch", "keel") for _, name in _imports(statement)):
+            break
+        match statement:
+            case ast.Assign(
+                targets=[ast.Subscript(value=target, slice=ast.Constant(str(name)))],
+                value=ast.Constant(str(value)),
+            ) if ast.unparse(target) == "os.environ":
+                found.append((name, value, True))
+            case ast.Expr(
+                ast.Call(func=target, args=[ast.Constant(str(name)), ast.Constant(str(value))])
+            ) if ast.unparse(target) == "os.environ.setdefault":
+                found.append((name, value, False))
+    return found
+
+
+def _survey(first: list[Path], root: Path) -> Survey:
+    survey = Survey()
+    files = list(first)
+    for path in files:
+        if (tree := _parse(path)) is None:
+            continue
+        imports = _imports(tree)
+        packages = {name.partition(".")[0] for level, name in imports if level == 0}
+        survey.packages |= packages
+        survey.loops |= "keel" in packages and _calls_steps(tree)
+        if path == first[-1]:
+            survey.variables = _early_variables(tree)
+        for level, name in imports:
+            base = path.parents[min(level, len(path.parents)) - 1] if level else root
+            files += [new for new in _files_of(name, base) if new not in files and len(files) < _MOST_FILES]
+    return survey
+
+
+@functools.cache
+def of_script(path: Path) -> Survey:
+    path = path.resolve()
+    return _survey([path], path.parent)
+
+
+def of_module(name: str) -> Survey:
+    for root in (Path(entry).resolve() for entry in sys.path):
+        if files := _files_of(f"{name}.__main__", root):
+            return _survey(files, root)
+    return Survey()

@@ -1,0 +1,104 @@
+"""Wrappers for what a script puts in `state`."""
+
+import collections
+import dataclasses
+import random
+import sys
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state_dict: Any, /) -> Any: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Replicated:
+    inner: Stateful
+
+
+def replicated(stateful: Stateful) -> Replicated:
+    """Declare that an entry of `state` has the same tensors on all ranks, so that each saves only a slice.
+
+    The parameters of DistributedDataParallel, and their optimizer state, need no declaration.
+    """
+    return Replicated(stateful)
+
+
+def _refill(original: Any, saved: Any) -> bool:
+    """Give an object its saved contents, if it is of a kind that can change in place."""
+    numpy = sys.modules.get("numpy")
+    if isinstance(original, torch.Tensor):
+        with torch.no_grad():
+            (original if original.shape == saved.shape else original.resize_(saved.shape)).copy_(saved)
+    elif isinstance(original, list | bytearray | collections.deque):
+        original.clear()
+        original.extend(saved)
+    elif isinstance(original, dict | set):
+        original.clear()
+        original.update(saved)
+    elif isinstance(original, torch.Generator):
+        original.set_state(saved.get_state())
+    elif isinstance(original, random.Random):
+        original.setstate(saved.getstate())
+    elif numpy and isinstance(original, numpy.ndarray) and original.flags.writeable:
+        original[...] = saved
+    elif numpy and isinstance(original, numpy.random.Generator):
+        original.bit_generator.state = saved.bit_generator.state
+    elif numpy and isinstance(original, numpy.random.RandomState):
+        original.set_state(saved.get_state(legacy=False))
+    else:
+        return False
+    return True
+
+
+class State:
+    """Tensors and plain values to protect, as attributes: `extra = State(best=math.inf); extra.best = loss`.
+
+    A tensor, array, container or random generator given here is restored in place, so other names for it
+    stay valid. Whatever is assigned later, or lies inside a container, comes back as a copy.
+    """
+
+    __slots__ = ("__dict__", "_originals")
+
+    def __init__(self, **values: Any) -> None:
+        for name, value in values.items():
+            if hasattr(State, name):
+                raise ValueError(f"{name!r} cannot name a value of State")
+            if isinstance(value, Stateful):
+                raise TypeError(f"{name!r} has its own state_dict: put it in `state` itself, not in State")
+        self._originals = values
+        vars(self).update(values)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"State has no value {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        vars(self)[name] = value
+
+    def __repr__(self) -> str:
+        return f"State({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+    def state_dict(self) -> dict[str, Any]:
+        values = dict(vars(self))
+        unbound = [name for name, value in self._originals.items() if values.get(name) is value]
+        return {"values": values, "original": unbound}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        values = dict(state_dict["values"])
+        for name in state_dict["original"]:
+            if name in values and values[name] is not self._originals.get(name):
+                if _refill(self._originals.get(name), values[name]):
+                    values[name] = self._originals[name]
+        vars(self).clear()
+        vars(self).update(values)

@@ -1,0 +1,233 @@
+/* The agent's life: setting up, the event loop, and the last words. */
+#include "agent/internal.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/memfd.h"
+#include "wire/socket.h"
+
+#define TAIL_LINES 25
+
+void keel_agent_say(struct keel_agent *agent, enum keel_log_level level, const char *format, ...)
+{
+    char text[1400], line[sizeof text + 8];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(text, sizeof text, format, args);
+    va_end(args);
+    snprintf(line, sizeof line, "keel: %s\n", text);
+    keel_log(level, "%s", text);
+    if (agent->output)
+        keel_output_say(agent->output, line);
+    else
+        fputs(line, stderr);
+}
+
+void keel_timer_set(struct event *timer, int64_t from_now_ns)
+{
+    int64_t us = KEEL_GREATER(from_now_ns, 0) / KEEL_US + 1;
+    if (from_now_ns == KEEL_NEVER)
+        evtimer_del(timer);
+    else
+        event_add(timer, &(struct timeval){us / 1000000, us % 1000000});
+}
+
+/* Otherwise a pipe or a log could become "standard output", and get the ranks' lines. */
+static void fill_standard_descriptors(void)
+{
+    int fd;
+    while ((fd = open("/dev/null", O_RDWR)) >= 0 && fd <= STDERR_FILENO)
+        continue;
+    keel_close(&fd);
+}
+
+static void name_job(struct keel_agent *agent)
+{
+    char date[24];
+    struct tm local;
+    time_t now = time(NULL);
+    uint32_t unique;
+    if (getrandom(&unique, sizeof unique, GRND_NONBLOCK) != sizeof unique)
+        unique = (uint32_t)keel_now() ^ (uint32_t)getpid();
+    strftime(date, sizeof date, "%Y%m%d-%H%M%S", localtime_r(&now, &local));
+    snprintf(agent->job_id, sizeof agent->job_id, "%s-%08x", date, unique);
+    snprintf(agent->socket_name, sizeof agent->socket_name, "keel-%s", agent->job_id);
+    if (gethostname(agent->host, sizeof agent->host - 1) < 0 || !*agent->host)
+        strcpy(agent->host, "localhost");
+}
+
+/* Everything that the user's command line can get wrong. */
+static int check_usage(struct keel_agent *agent, char **words, struct keel_error *err)
+{
+    const struct keel_config *config = agent->config;
+    int top = -1, rc = keel_command_resolve(&agent->command, config, words, err);
+    if (rc != KEEL_OK || (rc = keel_log_dir_open(config->log.dir, &top, err)) != KEEL_OK)
+        return rc;
+    keel_close(&top);
+    if (asprintf(&agent->job_dir_path, "%s/%s/%s", config->log.dir, agent->job_id, agent->host) < 0) {
+        agent->job_dir_path = NULL;
+        return keel_fail_nomem(err);
+    }
+    if ((rc = keel_log_open(&config->log, "agent", err)) != KEEL_OK ||
+        (rc = keel_log_dir_open(agent->job_dir_path, &agent->job_dir, err)) != KEEL_OK)
+        return rc;
+    return keel_events_open(agent->job_id, agent->job_dir, config->events, &agent->events, err);
+}
+
+static int open_event_loop(struct keel_agent *agent, struct keel_error *err)
+{
+    struct event_config *options = event_config_new();
+    if (options &&
+        event_config_set_flag(options, EVENT_BASE_FLAG_PRECISE_TIMER | EVENT_BASE_FLAG_NO_CACHE_TIME |
+                                           EVENT_BASE_FLAG_IGNORE_ENV) == 0)
+        agent->base = event_base_new_with_config(options);
+    if (options)
+        event_config_free(options);
+    if (!agent->base || pipe2(agent->death_pipe, O_CLOEXEC | O_NONBLOCK) < 0)
+        return keel_fail(err, KEEL_ESYS, "cannot set up the event loop: %s", strerror(errno));
+    const struct {
+        struct event **event;
+        int fd; /* or -1 for a timer */
+        event_callback_fn callback;
+    } table[] = {
+        {&agent->signals, agent->signal_fd, keel_ending_on_signal},
+        {&agent->accepting, agent->listener, keel_requests_on_accept},
+        {&agent->deaths, agent->death_pipe[0], keel_deaths_on_mutex},
+        {&agent->recovery_timer, -1, keel_decide_on_timer},
+        {&agent->bystander_timer, -1, keel_deaths_on_bystander_timer},
+        {&agent->kill_timer, -1, keel_ending_on_timer},
+    };
+    for (size_t i = 0; i < KEEL_COUNT_OF(table); i++) {
+        bool timer = table[i].fd < 0;
+        *table[i].event =
+            event_new(agent->base, table[i].fd, timer ? 0 : EV_READ | EV_PERSIST, table[i].callback, agent);
+        if (!*table[i].event || (!timer && event_add(*table[i].event, NULL) < 0))
+            return keel_fail_nomem(err);
+    }
+    return KEEL_OK;
+}
+
+static int set_up(struct keel_agent *agent, struct keel_error *err)
+{
+    const struct keel_config *config = agent->config;
+    struct keel_policy policy = {config->on_fault == KEEL_ON_FAULT_RECOVER, config->max_restarts,
+                                 config->stuck_after_ns};
+    getrlimit(RLIMIT_NOFILE, &agent->file_limit);
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){agent->file_limit.rlim_max, agent->file_limit.rlim_max});
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    if (!(agent->ranks = calloc((size_t)agent->size, sizeof *agent->ranks)) ||
+        !(agent->recovery = keel_recovery_create(agent->size, policy)) ||
+        !(agent->store = keel_store_create()))
+        return keel_fail_nomem(err);
+    for (int rank = 0; rank < agent->size; rank++)
+        agent->ranks[rank].lifeline = -1;
+    int rc = keel_ending_catch_signals(agent, err);
+    if (rc != KEEL_OK || (rc = keel_environment_set_up(agent, err)) != KEEL_OK ||
+        (rc = keel_memory_create(agent->size, config->memory_limit, &agent->memory, err)) != KEEL_OK ||
+        (rc = keel_socket_listen(agent->socket_name, &agent->listener, err)) != KEEL_OK ||
+        (rc = open_event_loop(agent, err)) != KEEL_OK)
+        return rc;
+    agent->board = keel_memory_board(agent->memory);
+    return keel_output_start(agent->size, &agent->output, err);
+}
+
+static void supervise(struct keel_agent *agent)
+{
+    keel_log(KEEL_INFO, "job %s starts %d ranks of %s", agent->job_id, agent->size, agent->command.program);
+    keel_spare_start(agent);
+    keel_ranks_start(agent);
+    while (keel_ranks_tidy(agent) && event_base_loop(agent->base, EVLOOP_ONCE) == 0 &&
+           !event_base_got_break(agent->base))
+        continue;
+    keel_spare_stop(agent);
+    keel_output_await_ends(agent->output, 200 * KEEL_MS);
+    keel_ending_sweep();
+}
+
+static void show_last_output(struct keel_agent *agent, int rank)
+{
+    char tail[KEEL_TAIL_SIZE];
+    keel_output_catch_up(agent->output, KEEL_SECOND);
+    keel_output_tail(agent->output, rank, agent->ranks[rank].last_id, tail);
+    size_t start = strlen(tail);
+    for (int lines = 0; start > 0 && (tail[start - 1] != '\n' || ++lines <= TAIL_LINES);)
+        start--;
+    if (!tail[start])
+        return;
+    keel_agent_say(agent, KEEL_INFO, "the last output of rank %d, from %s/rank-%d.%d.log:", rank,
+                   agent->job_dir_path, rank, agent->ranks[rank].starts - 1);
+    for (char *rest = tail + start, *line; (line = strsep(&rest, "\n")) && (rest || *line);) {
+        keel_output_say(agent->output, "  | ");
+        keel_output_say(agent->output, line);
+        keel_output_say(agent->output, "\n");
+    }
+}
+
+static void tear_down(struct keel_agent *agent)
+{
+    struct event *events[] = {agent->signals,        agent->accepting,       agent->deaths,
+                              agent->recovery_timer, agent->bystander_timer, agent->kill_timer};
+    keel_requests_close_all(agent);
+    for (size_t i = 0; i < KEEL_COUNT_OF(events); i++)
+        if (events[i])
+            event_free(events[i]);
+    if (agent->base)
+        event_base_free(agent->base);
+    for (struct keel_process *process; (process = agent->processes); free(process))
+        agent->processes = process->next;
+    keel_close(&agent->listener);
+    keel_close(&agent->signal_fd);
+    keel_close(&agent->job_dir);
+    keel_memory_destroy(agent->memory);
+    keel_store_destroy(agent->store);
+    keel_recovery_destroy(agent->recovery);
+    keel_events_close(agent->events);
+    keel_command_free(&agent->command);
+    free(agent->ranks);
+    free(agent->job_dir_path);
+    keel_log_close();
+    /* Nothing is left to clean up, so a signal may end the wait for a reader that never reads. */
+    keel_ending_release_signals();
+    keel_output_stop(agent->output);
+}
+
+int keel_agent_run(struct keel_config *config, char **command)
+{
+    struct keel_error err;
+    struct keel_agent agent = {.config = config,
+                               .size = (int)config->nproc,
+                               .job_dir = -1,
+                               .signal_fd = -1,
+                               .listener = -1,
+                               .spare = {.socket = -1, .lifeline = -1},
+                               .culprit = -1};
+    fill_standard_descriptors();
+    name_job(&agent);
+    if (check_usage(&agent, command, &err) != KEEL_OK)
+        agent.exit_status = KEEL_EXIT_USAGE;
+    else if (set_up(&agent, &err) != KEEL_OK)
+        agent.exit_status = KEEL_EXIT_FAILED;
+    if (agent.exit_status)
+        keel_agent_give_up(&agent, "%s", err.text);
+    else
+        supervise(&agent);
+    if (agent.culprit >= 0)
+        show_last_output(&agent, agent.culprit);
+    if (*agent.verdict)
+        keel_agent_say(&agent, KEEL_ERROR, "%s", agent.verdict);
+    if (agent.events)
+        keel_events_write(agent.events, "finished", json_pack("{s:i}", "status", agent.exit_status));
+    keel_log(KEEL_INFO, "job %s ends with status %d", agent.job_id, agent.exit_status);
+    tear_down(&agent);
+    return agent.exit_status;
+}

@@ -1,0 +1,11 @@
+/* The agent: starts a machine's ranks, watches them from outside, and carries out the recovery's decisions.
+ */
+#pragma once
+
+#include "base/settings.h"
+
+enum keel_exit { KEEL_EXIT_FINISHED = 0, KEEL_EXIT_FAILED = 1, KEEL_EXIT_USAGE = 2 };
+
+/* Run the job to its end, and return the exit status. Says what goes wrong on standard error.
+ * It takes over the process: its signals, its children and its environment. */
+int keel_agent_run(struct keel_config *config, char **command);

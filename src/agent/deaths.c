@@ -1,0 +1,183 @@
+/* Learning that a rank has died, early and in the right order.
+ *
+ * A rank that has joined holds a robust mutex, which the kernel releases before it tears down the process's
+ * memory. Any process is also reaped, which for a large one comes a tenth of a second later. */
+#include "agent/internal.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+
+/* How long a bystander's death is held back for the rank that it lost to finish dying. */
+#define CULPRIT_LAG (3 * KEEL_SECOND)
+#define WATCHER_STACK (256 * KEEL_KIB)
+
+struct watch {
+    struct keel_page *page;
+    int pipe;
+    struct release {
+        int process, status;
+    } release;
+    pid_t holder;
+};
+
+/* The status that a dying process will be reaped with; 0 also if it is not dying, or that cannot be read. */
+static int status_to_come(pid_t pid)
+{
+    enum { FIELDS_FROM_STATE_TO_EXIT_CODE = 49 };
+    char path[40], text[2048];
+    snprintf(path, sizeof path, "/proc/%d/stat", (int)pid);
+    FILE *file = fopen(path, "re");
+    size_t size = file ? fread(text, 1, sizeof text - 1, file) : 0;
+    if (file)
+        fclose(file);
+    text[size] = '\0';
+    const char *field = strrchr(text, ')');
+    for (int i = 0; field && i <= FIELDS_FROM_STATE_TO_EXIT_CODE; i++)
+        field = strchr(field + 1, ' ');
+    return field ? (int)strtol(field, NULL, 10) : 0;
+}
+
+static void *await_release(void *context)
+{
+    struct watch *watch = context;
+    keel_page_hold(watch->page);
+    keel_page_release(watch->page);
+    if ((watch->release.status = status_to_come(watch->holder)) != 0 &&
+        write(watch->pipe, &watch->release, sizeof watch->release) < 0)
+        keel_log(KEEL_DEBUG, "a death will be seen only when the process is reaped");
+    free(watch);
+    return NULL;
+}
+
+/* Without a watcher the death is only seen later. A holder below a wrapper script gets none: whether its
+ * failure is the rank's is for the wrapper to say. */
+void keel_deaths_watch(struct keel_agent *agent, struct keel_process *process, pid_t holder)
+{
+    struct watch *watch = holder == process->pid ? malloc(sizeof *watch) : NULL;
+    pthread_attr_t attributes;
+    pthread_t thread;
+    if (!watch)
+        return;
+    *watch =
+        (struct watch){&agent->board->pages[process->rank], agent->death_pipe[1], {process->id, 0}, holder};
+    pthread_attr_init(&attributes);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    pthread_attr_setstacksize(&attributes, WATCHER_STACK);
+    if (pthread_create(&thread, &attributes, await_release, watch) != 0)
+        free(watch);
+    pthread_attr_destroy(&attributes);
+}
+
+/* Whether the process's last words say that a peer went away, as Gloo, NCCL and PyTorch's store put it. */
+static bool lost_a_peer(struct keel_agent *agent, const struct keel_process *process)
+{
+    static const char *const complaints[] = {"Connection closed by peer", "Connection reset by peer",
+                                             "Connection was likely closed", "remote process exited",
+                                             "Broken pipe"};
+    char tail[KEEL_TAIL_SIZE];
+    keel_output_catch_up(agent->output, 50 * KEEL_MS);
+    keel_output_tail(agent->output, process->rank, process->id, tail);
+    for (size_t i = 0; i < KEEL_COUNT_OF(complaints); i++)
+        if (strstr(tail, complaints[i]))
+            return true;
+    return false;
+}
+
+static bool any_other_alive(const struct keel_agent *agent, const struct keel_process *process)
+{
+    for (const struct keel_process *other = agent->processes; other; other = other->next)
+        if (other != process && !other->retired && !other->bystander)
+            return true;
+    return false;
+}
+
+static void release_bystanders(struct keel_agent *agent)
+{
+    evtimer_del(agent->bystander_timer);
+    for (;;) {
+        struct keel_process *first = NULL;
+        for (struct keel_process *process = agent->processes; process; process = process->next)
+            if (process->bystander && !process->retired && (!first || process->bystander < first->bystander))
+                first = process;
+        if (!first)
+            return;
+        keel_decide_death(agent, first);
+    }
+}
+
+/* Where ranks talk over sockets, a Python rank that fails closes them well before it exits, and its peers
+ * can overtake it. Keel's own ranks never fail because a peer did. */
+static bool may_be_bystander(struct keel_agent *agent, const struct keel_process *process)
+{
+    int signal = WIFSIGNALED(process->status) ? WTERMSIG(process->status) : 0;
+    return process->status != 0 && !agent->ending && (signal == 0 || signal == SIGABRT) &&
+           agent->board->pages[process->rank].phase == KEEL_PHASE_STARTING && lost_a_peer(agent, process);
+}
+
+static void on_end(struct keel_agent *agent, struct keel_process *process, int status)
+{
+    if (process->retired || process->bystander)
+        return;
+    process->status = status;
+    /* What it said before it died comes first, and may well retire it. */
+    keel_requests_drain(agent);
+    if (process->retired)
+        return;
+    if (!may_be_bystander(agent, process)) {
+        keel_decide_death(agent, process);
+    } else {
+        process->bystander = keel_now();
+        if (!evtimer_pending(agent->bystander_timer, NULL))
+            keel_timer_set(agent->bystander_timer, CULPRIT_LAG);
+    }
+    if ((status != 0 && !process->bystander) || !any_other_alive(agent, process))
+        release_bystanders(agent);
+}
+
+void keel_deaths_on_bystander_timer(evutil_socket_t fd, short what, void *agent)
+{
+    (void)fd, (void)what;
+    release_bystanders(agent);
+}
+
+void keel_deaths_on_mutex(evutil_socket_t fd, short what, void *context)
+{
+    (void)what;
+    struct keel_agent *agent = context;
+    for (struct release release; read(fd, &release, sizeof release) == sizeof release;) {
+        struct keel_process *process = keel_process_by_id(agent, release.process);
+        if (process)
+            on_end(agent, process, release.status);
+    }
+}
+
+static struct keel_process *process_by_pid(const struct keel_agent *agent, pid_t pid)
+{
+    struct keel_process *process = agent->processes;
+    while (process && (process->pid != pid || process->reaped))
+        process = process->next;
+    return process;
+}
+
+void keel_deaths_reap(struct keel_agent *agent)
+{
+    for (siginfo_t child = {0}; waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT) == 0 && child.si_pid;
+         child.si_pid = 0) {
+        /* The child may be a rank whose birth the warm spare has only just reported. */
+        keel_spare_listen(agent);
+        struct keel_process *process = process_by_pid(agent, child.si_pid);
+        int status = 0;
+        if (process && (child.si_code != CLD_EXITED || child.si_status != 0))
+            kill(-child.si_pid, SIGKILL);
+        waitpid(child.si_pid, &status, 0);
+        if (process) {
+            process->reaped = true;
+            on_end(agent, process, status);
+        }
+    }
+}

@@ -1,0 +1,84 @@
+#include "agent/events.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/uio.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/memfd.h"
+
+#define OPEN_FLAGS (O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOCTTY)
+
+struct keel_events {
+    const char *job_id;
+    int files[2];
+};
+
+static int open_files(struct keel_events *events, int job_dir, const char *path, struct keel_error *err)
+{
+    if ((events->files[0] = openat(job_dir, "events.jsonl", OPEN_FLAGS, 0640)) < 0)
+        return keel_fail(err, KEEL_ESYS, "cannot write events in the log directory: %s", strerror(errno));
+    if (!*path)
+        return KEEL_OK;
+    if ((events->files[1] = open(path, OPEN_FLAGS, 0666)) < 0)
+        return keel_fail(err, KEEL_ESYS, "cannot write events to %s: %s", path, strerror(errno));
+    /* If it is a pipe, a reader that falls behind must not hold up a recovery. */
+    fcntl(events->files[1], F_SETFL, O_APPEND | O_NONBLOCK);
+    return KEEL_OK;
+}
+
+int keel_events_open(const char *job_id, int job_dir, const char *path, struct keel_events **events_out,
+                     struct keel_error *err)
+{
+    struct keel_events *events = malloc(sizeof *events);
+    if (!events)
+        return keel_fail_nomem(err);
+    *events = (struct keel_events){job_id, {-1, -1}};
+    int rc = open_files(events, job_dir, path, err);
+    if (rc == KEEL_OK)
+        *events_out = events;
+    else
+        keel_events_close(events);
+    return rc;
+}
+
+void keel_events_close(struct keel_events *events)
+{
+    if (!events)
+        return;
+    keel_close(&events->files[0]);
+    keel_close(&events->files[1]);
+    free(events);
+}
+
+void keel_events_write(struct keel_events *events, const char *name, json_t *fields)
+{
+    json_t *event = json_pack("{s:i, s:s, s:f, s:s}", "version", KEEL_EVENTS_VERSION, "job", events->job_id,
+                              "time", keel_wall_time(), "event", name);
+    char *line = json_object_update(event, fields) == 0 ? json_dumps(event, JSON_REAL_PRECISION(16)) : NULL;
+    for (int i = 0; i < 2; i++) {
+        struct iovec parts[] = {{line, line ? strlen(line) : 0}, {"\n", 1}};
+        if (events->files[i] >= 0 && (!line || writev(events->files[i], parts, 2) < 0))
+            keel_log(KEEL_WARNING, "cannot write a `%s` event: %s", name, strerror(errno));
+    }
+    free(line);
+    json_decref(event);
+    json_decref(fields);
+}
+
+json_t *keel_json_text(const char *text)
+{
+    json_t *string = json_string(text);
+    char *ascii = string ? NULL : strdup(text);
+    if (!ascii)
+        return string;
+    for (char *next = ascii; *next; next++)
+        if ((unsigned char)*next >= 0x80)
+            *next = '?';
+    string = json_string(ascii);
+    free(ascii);
+    return string;
+}

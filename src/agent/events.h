@@ -1,0 +1,21 @@
+/* The job's events, as JSON lines. Once open, a failure to write never stops the job. */
+#pragma once
+
+#include <jansson.h>
+
+#include <keel/keel.h>
+
+#define KEEL_EVENTS_VERSION 1
+
+struct keel_events;
+
+/* Write to events.jsonl in `job_dir`, and add to `path` unless that is empty. job_id must outlive them. */
+int keel_events_open(const char *job_id, int job_dir, const char *path, struct keel_events **events,
+                     struct keel_error *err);
+void keel_events_close(struct keel_events *events);
+
+/* Takes over `fields`, an object, or NULL if making it failed. */
+void keel_events_write(struct keel_events *events, const char *name, json_t *fields);
+
+/* A JSON string from text that may be cut short or not be UTF-8. */
+json_t *keel_json_text(const char *text);

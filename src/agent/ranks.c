@@ -1,0 +1,161 @@
+/* The processes that take on ranks: starting, signalling and retiring them. */
+#include "agent/internal.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "base/memfd.h"
+
+static void fail_to_start(struct keel_agent *agent, const struct keel_error *err)
+{
+    bool never_ran = agent->last_process_id <= agent->size && !agent->restarts;
+    keel_agent_give_up(agent, "%s", err->text);
+    keel_agent_end(agent, err->code == KEEL_EINVAL && never_ran ? KEEL_EXIT_USAGE : KEEL_EXIT_FAILED,
+                   SIGKILL);
+}
+
+struct keel_process *keel_process_by_id(const struct keel_agent *agent, int id)
+{
+    struct keel_process *process = agent->processes;
+    while (process && process->id != id)
+        process = process->next;
+    return process;
+}
+
+void keel_process_born(struct keel_agent *agent, struct keel_process *process, pid_t pid)
+{
+    process->pid = pid;
+    keel_spawn_close_pipes(process->child_fds);
+    if (process->retired) {
+        kill(pid, SIGKILL);
+        return;
+    }
+    keel_log(KEEL_INFO, "rank %d is process %d", process->rank, (int)pid);
+    keel_events_write(agent->events, "started",
+                      json_pack("{s:i, s:i, s:o}", "rank", process->rank, "pid", (int)pid, "host",
+                                keel_json_text(agent->host)));
+}
+
+void keel_process_launch(struct keel_agent *agent, struct keel_process *process)
+{
+    struct keel_error err;
+    char variables[512];
+    size_t size = keel_environment_of(agent, process, variables);
+    pid_t pid;
+    if (keel_spawn(agent, agent->command.argv, variables, size, process->child_fds, -1, &pid, &err) ==
+        KEEL_OK)
+        keel_process_born(agent, process, pid);
+    else
+        fail_to_start(agent, &err);
+}
+
+static int add_process(struct keel_agent *agent, int rank, struct keel_error *err)
+{
+    char log_name[48];
+    struct keel_process *process = calloc(1, sizeof *process), **link = &agent->processes;
+    if (!process)
+        return keel_fail_nomem(err);
+    process->id = ++agent->last_process_id;
+    process->rank = rank;
+    snprintf(log_name, sizeof log_name, "rank-%d.%d.log", rank, agent->ranks[rank].starts++);
+    int rc =
+        keel_spawn_pipes(agent, rank, process->id, log_name, process->child_fds, &process->lifeline, err);
+    if (rc != KEEL_OK) {
+        free(process);
+        return rc;
+    }
+    while (*link)
+        link = &(*link)->next;
+    *link = agent->ranks[rank].process = process;
+    agent->ranks[rank].last_id = process->id;
+    return KEEL_OK;
+}
+
+void keel_rank_start(struct keel_agent *agent, int rank)
+{
+    struct keel_error err;
+    keel_page_reset(&agent->board->pages[rank]);
+    keel_close(&agent->ranks[rank].lifeline);
+    if (add_process(agent, rank, &err) != KEEL_OK)
+        fail_to_start(agent, &err);
+    else if (agent->spare.socket >= 0)
+        keel_spare_ask(agent);
+    else
+        keel_process_launch(agent, agent->ranks[rank].process);
+}
+
+void keel_ranks_start(struct keel_agent *agent)
+{
+    agent->restart_pending = false;
+    evtimer_del(agent->kill_timer);
+    keel_store_clear(agent->store);
+    for (int rank = 0; rank < agent->size && !agent->ending; rank++)
+        keel_rank_start(agent, rank);
+}
+
+/* Until it is reaped, the process keeps its number from being given to another. */
+static void signal_process(const struct keel_process *process, int signal)
+{
+    if (process->pid > 0 && !process->reaped && kill(-process->pid, signal) < 0)
+        kill(process->pid, signal);
+}
+
+void keel_ranks_signal(struct keel_agent *agent, int signal)
+{
+    for (int rank = 0; rank < agent->size; rank++)
+        if (agent->ranks[rank].process)
+            signal_process(agent->ranks[rank].process, signal);
+}
+
+void keel_process_retire(struct keel_agent *agent, struct keel_process *process)
+{
+    if (process->retired)
+        return;
+    process->retired = true;
+    agent->ranks[process->rank].process = NULL;
+    signal_process(process, SIGKILL);
+    keel_connection_close(process->connection);
+}
+
+void keel_ranks_retire(struct keel_agent *agent)
+{
+    for (struct keel_process *process = agent->processes; process; process = process->next)
+        keel_process_retire(agent, process);
+    evtimer_del(agent->bystander_timer);
+}
+
+static bool is_over(const struct keel_agent *agent, const struct keel_process *process)
+{
+    return process->retired && (process->reaped || (process->pid == 0 && agent->spare.asked != process->id));
+}
+
+/* What a rank that finished has left running, such as a filter on its output, lives on until the job ends
+ * or the rank starts again. */
+static void forget(struct keel_agent *agent, struct keel_process *process)
+{
+    struct keel_rank *rank = &agent->ranks[process->rank];
+    keel_spawn_close_pipes(process->child_fds);
+    if (agent->board->pages[process->rank].exited && rank->last_id == process->id)
+        rank->lifeline = process->lifeline;
+    else
+        keel_close(&process->lifeline);
+    free(process);
+}
+
+bool keel_ranks_tidy(struct keel_agent *agent)
+{
+    for (struct keel_process **link = &agent->processes, *process; (process = *link);) {
+        if (is_over(agent, process)) {
+            *link = process->next;
+            forget(agent, process);
+        } else {
+            link = &process->next;
+        }
+    }
+    if (agent->processes || agent->ending || !agent->restart_pending)
+        return agent->processes || !agent->ending;
+    keel_ranks_start(agent);
+    return keel_ranks_tidy(agent);
+}

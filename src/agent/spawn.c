@@ -1,0 +1,163 @@
+/* Starting a process that cannot outlive the agent. */
+#include "agent/internal.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/memfd.h"
+
+static int make_pipe(int ends[2], struct keel_error *err)
+{
+    if (pipe2(ends, O_CLOEXEC) == 0)
+        return KEEL_OK;
+    return keel_fail(err, KEEL_ESYS, "cannot make a pipe: %s%s", strerror(errno),
+                     errno == EMFILE ? "; raise `ulimit -n`" : "");
+}
+
+static struct keel_stream describe_stream(const struct keel_agent *agent, int rank, int id, int which)
+{
+    const struct keel_config *config = agent->config;
+    struct keel_stream stream = {.console = STDERR_FILENO, .file = -1, .rank = rank, .process = id};
+    if (which == KEEL_CHILD_STDOUT)
+        stream.console = STDOUT_FILENO;
+    if (rank < 0)
+        return stream;
+    int mask = which == KEEL_CHILD_STDOUT ? KEEL_STDOUT : KEEL_STDERR;
+    if (keel_streams_of(config->tee, rank) & mask)
+        snprintf(stream.prefix, sizeof stream.prefix, "[%.60s%d]:", config->role, rank);
+    else if (keel_streams_of(config->redirects, rank) & mask)
+        stream.console = -1;
+    if (!keel_filter_admits(config->local_ranks_filter, rank))
+        stream.console = -1;
+    return stream;
+}
+
+static int follow(struct keel_agent *agent, struct keel_stream stream, const char *log_name, int *child_fd,
+                  struct keel_error *err)
+{
+    int ends[2], rc = make_pipe(ends, err);
+    if (rc != KEEL_OK)
+        return rc;
+    fcntl(ends[0], F_SETFL, O_NONBLOCK);
+    stream.pipe = ends[0];
+    *child_fd = ends[1];
+    if (log_name &&
+        (stream.file = openat(agent->job_dir, log_name, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0640)) < 0)
+        keel_log(KEEL_WARNING, "cannot keep output in %s: %s", log_name, strerror(errno));
+    return keel_output_add(agent->output, stream, err);
+}
+
+void keel_spawn_close_pipes(int child_fds[KEEL_CHILD_FDS])
+{
+    for (int which = 0; which < KEEL_CHILD_FDS; which++)
+        keel_close(&child_fds[which]);
+}
+
+int keel_spawn_pipes(struct keel_agent *agent, int rank, int id, const char *log_name,
+                     int child_fds[KEEL_CHILD_FDS], int *lifeline, struct keel_error *err)
+{
+    int rc = KEEL_OK, ends[2];
+    for (int which = 0; which < KEEL_CHILD_FDS; which++)
+        child_fds[which] = -1;
+    for (int which = KEEL_CHILD_STDOUT; rc == KEEL_OK && which <= KEEL_CHILD_STDERR; which++)
+        rc = follow(agent, describe_stream(agent, rank, id, which), log_name, &child_fds[which], err);
+    if (rc == KEEL_OK && (rc = make_pipe(ends, err)) == KEEL_OK) {
+        child_fds[KEEL_CHILD_LIFELINE] = ends[0];
+        *lifeline = ends[1];
+    } else {
+        keel_spawn_close_pipes(child_fds);
+    }
+    return rc;
+}
+
+static char **join_environment(const char *variables, size_t size)
+{
+    size_t inherited = 0, count;
+    while (environ[inherited])
+        inherited++;
+    char **all = calloc(inherited + size + 1, sizeof *all);
+    if (!all)
+        return NULL;
+    memcpy(all, environ, inherited * sizeof *all);
+    count = inherited;
+    for (const char *next = variables; next < variables + size; next += strlen(next) + 1)
+        all[count++] = (char *)next;
+    return all;
+}
+
+/* The kernel signals a pipe's owner when the last writer closes it. Made to send SIGKILL to the process
+ * group, that reaches grandchildren too, which the parent-death signal does not. */
+static void tie_to_agent(int lifeline, pid_t agent_pid)
+{
+    fcntl(lifeline, F_SETFD, 0);
+    fcntl(lifeline, F_SETOWN, -getpid());
+    fcntl(lifeline, F_SETSIG, SIGKILL);
+    fcntl(lifeline, F_SETFL, O_ASYNC);
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (getppid() != agent_pid)
+        _exit(1);
+}
+
+/* Between fork and exec in a process with threads: nothing here may allocate or lock. */
+static void become_child(const struct keel_agent *agent, const int fds[KEEL_CHILD_FDS], int extra_fd,
+                         pid_t agent_pid)
+{
+    static const int restored[] = {SIGPIPE, SIGXFSZ, SIGINT, SIGQUIT, SIGTERM};
+    sigset_t none;
+    setsid();
+    tie_to_agent(fds[KEEL_CHILD_LIFELINE], agent_pid);
+    dup2(fds[KEEL_CHILD_STDOUT], STDOUT_FILENO);
+    dup2(fds[KEEL_CHILD_STDERR], STDERR_FILENO);
+    if (extra_fd >= 0)
+        fcntl(extra_fd, F_SETFD, 0);
+    setrlimit(RLIMIT_NOFILE, &agent->file_limit);
+    for (size_t i = 0; i < KEEL_COUNT_OF(restored); i++)
+        signal(restored[i], SIG_DFL);
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+}
+
+/* The child writes its errno to `report` if it cannot exec; otherwise the pipe just closes. */
+static int await_exec(pid_t child, int report, const char *name, struct keel_error *err)
+{
+    int cause;
+    if (TEMP_FAILURE_RETRY(read(report, &cause, sizeof cause)) != sizeof cause)
+        return KEEL_OK;
+    waitpid(child, NULL, 0);
+    return keel_fail(err, KEEL_EINVAL, "cannot run %s: %s", name,
+                     cause == ENOENT    ? "it, or the interpreter that it names, does not exist"
+                     : cause == ENOEXEC ? "it is no program for this machine, and has no #! line"
+                                        : strerror(cause));
+}
+
+int keel_spawn(const struct keel_agent *agent, char **argv, const char *variables, size_t variables_size,
+               const int fds[KEEL_CHILD_FDS], int extra_fd, pid_t *pid_out, struct keel_error *err)
+{
+    char **environment = join_environment(variables, variables_size);
+    int report[2], rc = environment ? make_pipe(report, err) : keel_fail_nomem(err);
+    if (rc != KEEL_OK) {
+        free(environment);
+        return rc;
+    }
+    pid_t agent_pid = getpid(), child = fork();
+    if (child == 0) {
+        become_child(agent, fds, extra_fd, agent_pid);
+        execve(agent->command.program, argv, environment);
+        _exit(write(report[1], &errno, sizeof errno) < 0 ? 126 : 127);
+    }
+    keel_close(&report[1]);
+    if (child < 0)
+        rc = keel_fail(err, KEEL_ESYS, "cannot start a process: %s", strerror(errno));
+    else if ((rc = await_exec(child, report[0], argv[0], err)) == KEEL_OK)
+        *pid_out = child;
+    keel_close(&report[0]);
+    free(environment);
+    return rc;
+}

@@ -1,0 +1,116 @@
+#include "board/board.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "board/bell.h"
+
+size_t keel_board_size(int ranks)
+{
+    return sizeof(struct keel_board) + (size_t)ranks * sizeof(struct keel_page);
+}
+
+void keel_board_init(struct keel_board *board, int ranks, bool crowded)
+{
+    pthread_mutexattr_t robust;
+    pthread_mutexattr_init(&robust);
+    pthread_mutexattr_setpshared(&robust, PTHREAD_PROCESS_SHARED);
+    pthread_mutexattr_setrobust(&robust, PTHREAD_MUTEX_ROBUST);
+    board->ranks = ranks;
+    board->crowded = crowded;
+    board->epoch = 1;
+    for (int rank = 0; rank < ranks; rank++) {
+        struct keel_page *page = &board->pages[rank];
+        pthread_mutex_init(&page->life, &robust);
+        page->held[0] = page->held[1] = KEEL_NO_STEP;
+        keel_page_reset(page);
+    }
+    pthread_mutexattr_destroy(&robust);
+}
+
+void keel_board_ring_all(struct keel_board *board)
+{
+    keel_bell_fence();
+    for (int rank = 0; rank < board->ranks; rank++)
+        keel_bell_ring(&board->pages[rank].bell);
+}
+
+void keel_board_set_epoch(struct keel_board *board, uint32_t epoch)
+{
+    board->epoch = epoch;
+    keel_board_ring_all(board);
+}
+
+void keel_board_end(struct keel_board *board)
+{
+    board->ending = true;
+    keel_board_set_epoch(board, 0);
+}
+
+void keel_board_resume(struct keel_board *board, struct keel_resume resume)
+{
+    board->resume_generation = resume.generation;
+    board->resume_frontier = resume.frontier;
+    board->resumed_epoch = board->epoch;
+    keel_board_ring_all(board);
+}
+
+void keel_page_reset(struct keel_page *page)
+{
+    page->exited = false;
+    page->missed = false;
+    page->phase = KEEL_PHASE_STARTING;
+    page->step = KEEL_NO_STEP;
+    page->calls = 0;
+}
+
+void keel_page_hold(struct keel_page *page)
+{
+    if (pthread_mutex_lock(&page->life) == EOWNERDEAD)
+        pthread_mutex_consistent(&page->life);
+}
+
+void keel_page_release(struct keel_page *page)
+{
+    pthread_mutex_unlock(&page->life);
+}
+
+/* The oldest call still in progress: the later ones only queue behind it. */
+static const struct keel_call *open_call(const struct keel_page *page)
+{
+    uint64_t end = page->calls;
+    for (uint64_t number = end - KEEL_LESSER(end, KEEL_RECENT_CALLS); number < end; number++) {
+        const struct keel_call_note *note = &page->recent[number % KEEL_RECENT_CALLS];
+        if (!note->finished)
+            return &note->call;
+    }
+    return NULL;
+}
+
+void keel_page_describe(const struct keel_page *page, char *text, size_t size)
+{
+    const struct keel_call *call = open_call(page);
+    const char *inside = call ? ", inside " : "", *name = call ? keel_call_name(call->kind) : "";
+    uint64_t step = page->step;
+    switch (page->phase) {
+    case KEEL_PHASE_PROLOGUE:
+        snprintf(text, size, "before any step%s%s", inside, name);
+        break;
+    case KEEL_PHASE_RECOVERY:
+        snprintf(text, size, "while it waited to begin a step");
+        break;
+    case KEEL_PHASE_STEP:
+        snprintf(text, size, "in step %" PRIu64 "%s%s", step, inside, name);
+        break;
+    case KEEL_PHASE_SNAPSHOT:
+        snprintf(text, size, "at the end of step %" PRIu64, step);
+        break;
+    case KEEL_PHASE_LEAVING:
+    case KEEL_PHASE_EPILOGUE:
+        snprintf(text, size, "after it left the loop%s%s", inside, name);
+        break;
+    default:
+        text[0] = '\0';
+    }
+}

@@ -1,0 +1,105 @@
+/* The board: memory that an agent shares with its ranks.
+ *
+ * Each rank tells what it is doing on its own page, so the agent can say so of a rank that is dead.
+ * The agent ends every wait by raising the epoch and ringing the ranks' bells. */
+#pragma once
+
+#include <pthread.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+
+#include <keel/keel.h>
+
+#include "base/util.h"
+#include "board/call.h"
+
+#define KEEL_RECENT_CALLS 32
+#define KEEL_NO_STEP UINT64_MAX
+
+enum keel_phase {
+    KEEL_PHASE_STARTING, /* has not joined, and may know nothing of Keel */
+    KEEL_PHASE_PROLOGUE,
+    KEEL_PHASE_RECOVERY, /* waits for the loop to begin or go on, or loads a snapshot */
+    KEEL_PHASE_STEP,
+    KEEL_PHASE_SNAPSHOT,
+    KEEL_PHASE_LEAVING, /* in the barrier that ends the loop */
+    KEEL_PHASE_EPILOGUE,
+};
+
+struct keel_call_note {
+    uint64_t group;
+    struct keel_call call;
+    bool finished;
+};
+
+struct keel_page {
+    /* Peers read the bell after every message, so it has its lines to itself. */
+    alignas(2 * KEEL_CACHE_LINE) _Atomic uint32_t bell;
+
+    /* Held by the rank. The kernel releases it long before a large process can be reaped. */
+    alignas(2 * KEEL_CACHE_LINE) pthread_mutex_t life;
+    _Atomic bool exited; /* by the agent: ended with status 0, so waiting for it is in vain */
+    _Atomic bool missed; /* by a peer: it waits for this rank, which should not sit in the last barrier */
+
+    _Atomic int phase;
+    _Atomic uint64_t step;
+    /* These two outlive the rank's process. A generation is named by the step that follows it. */
+    _Atomic uint64_t frontier; /* one past the highest step ever begun */
+    _Atomic uint64_t held[2];  /* the whole generation in each snapshot slot, or KEEL_NO_STEP */
+
+    uint64_t calls; /* started so far; the newest is in recent[(calls - 1) % KEEL_RECENT_CALLS] */
+    struct keel_call_note recent[KEEL_RECENT_CALLS];
+};
+
+/* How the loop goes on in an epoch. */
+struct keel_resume {
+    uint64_t generation; /* to load, or KEEL_NO_STEP to begin from the state at hand */
+    uint64_t frontier;   /* steps below this were begun before */
+};
+
+struct keel_board {
+    int ranks;
+    bool crowded; /* more ranks than processors: a spinning rank would hold up the one it waits for */
+    _Atomic uint32_t epoch;
+    _Atomic bool ending;
+    _Atomic uint32_t resumed_epoch; /* `resume` is for this epoch */
+    _Atomic uint64_t resume_generation, resume_frontier;
+    _Atomic uint32_t store_changes;
+    struct keel_page pages[];
+};
+
+size_t keel_board_size(int ranks);
+
+/* Set up zeroed memory of keel_board_size(ranks) bytes. The first epoch is 1. */
+void keel_board_init(struct keel_board *board, int ranks, bool crowded);
+
+/* Fail every operation of the current epoch, on every rank. */
+void keel_board_set_epoch(struct keel_board *board, uint32_t epoch);
+
+/* End all waits for good. The epoch becomes 0, in which nothing runs. */
+void keel_board_end(struct keel_board *board);
+
+void keel_board_resume(struct keel_board *board, struct keel_resume resume);
+void keel_board_ring_all(struct keel_board *board);
+
+/* Clear what the last process left on a page, but for what outlives it. */
+void keel_page_reset(struct keel_page *page);
+
+/* Take the page's life mutex, whoever died with it. */
+void keel_page_hold(struct keel_page *page);
+void keel_page_release(struct keel_page *page);
+
+/* Where the rank is, as in "in step 17, inside all-reduce". Empty if it never joined. */
+void keel_page_describe(const struct keel_page *page, char *text, size_t size);
+
+static inline uint64_t keel_page_note_call(struct keel_page *page, uint64_t group, struct keel_call call)
+{
+    page->recent[page->calls % KEEL_RECENT_CALLS] = (struct keel_call_note){.group = group, .call = call};
+    return page->calls++;
+}
+
+static inline void keel_page_note_finish(struct keel_page *page, uint64_t number)
+{
+    if (page->calls - number <= KEEL_RECENT_CALLS)
+        page->recent[number % KEEL_RECENT_CALLS].finished = true;
+}

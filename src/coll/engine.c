@@ -1,0 +1,244 @@
+/* The life of a request: started, queued on a lane, advanced, finished. */
+#include "coll/internal.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "board/bell.h"
+
+struct keel_engine *keel_engine_create(struct keel_board *board, int rank, struct keel_client *client,
+                                       uint32_t epoch, void *owner)
+{
+    struct keel_engine *engine = malloc(sizeof *engine);
+    if (!engine)
+        return NULL;
+    *engine = (struct keel_engine){
+        .board = board, .page = &board->pages[rank], .client = client, .owner = owner, .epoch = epoch};
+    pthread_mutex_init(&engine->lock, NULL);
+    return engine;
+}
+
+void keel_engine_destroy(struct keel_engine *engine)
+{
+    if (!engine)
+        return;
+    while (engine->groups)
+        keel_group_destroy(engine->groups);
+    pthread_mutex_destroy(&engine->lock);
+    free(engine);
+}
+
+static int fail_interrupted(const struct keel_engine *engine, struct keel_error *err)
+{
+    if (engine->orphaned)
+        return keel_fail(err, KEEL_EENDED, "the job is over: `keel run` is gone");
+    if (engine->board->ending)
+        return keel_fail(err, KEEL_EENDED, "the job is being ended; `keel run` says why");
+    return keel_fail(err, KEEL_EPEER, "another rank failed; this step is abandoned");
+}
+
+int keel_engine_check(struct keel_engine *engine, struct keel_error *err)
+{
+    bool current = engine->board->epoch == engine->epoch && engine->epoch != 0 && !engine->orphaned;
+    return current ? KEEL_OK : fail_interrupted(engine, err);
+}
+
+void keel_engine_enter(struct keel_engine *engine, uint32_t epoch)
+{
+    struct keel_error why;
+    pthread_mutex_lock(&engine->lock);
+    if (epoch != engine->epoch) {
+        fail_interrupted(engine, &why);
+        for (struct keel_group *group = engine->groups; group; group = group->next)
+            keel_group_unmap(group, &why);
+        engine->epoch = epoch;
+    }
+    pthread_mutex_unlock(&engine->lock);
+}
+
+void keel_engine_stamp(struct keel_engine *engine, uint32_t stamp)
+{
+    pthread_mutex_lock(&engine->lock);
+    engine->stamp = stamp;
+    pthread_mutex_unlock(&engine->lock);
+}
+
+void keel_engine_ring(struct keel_engine *engine, int world_rank)
+{
+    keel_bell_ring(&engine->board->pages[world_rank].bell);
+}
+
+void keel_lane_push(struct keel_lane *lane, struct keel_request *request)
+{
+    request->lane = lane;
+    *(lane->head ? &lane->tail->next : &lane->head) = request;
+    lane->tail = request;
+    if (!lane->busy) {
+        lane->busy = true;
+        lane->next_busy = lane->engine->busy;
+        lane->engine->busy = lane;
+    }
+}
+
+static void lane_remove(struct keel_lane *lane, struct keel_request *request)
+{
+    struct keel_request **link = &lane->head, *before = NULL;
+    for (; *link != request; link = &before->next)
+        before = *link;
+    *link = request->next;
+    if (lane->tail == request)
+        lane->tail = before;
+}
+
+void keel_request_finish(struct keel_request *request, int status)
+{
+    lane_remove(request->lane, request);
+    if (request->in_offsets)
+        free(request->in_offsets);
+    if (status == KEEL_OK && request->op.on_success)
+        request->op.on_success(request->op.context, request->op.out);
+    keel_page_note_finish(request->engine->page, request->note);
+    request->status = status;
+}
+
+static void fail_requests(struct keel_lane *lane, const struct keel_error *why)
+{
+    while (lane->head)
+        keel_request_finish(lane->head, keel_error_copy(&lane->head->error, why));
+}
+
+void keel_lane_fail(struct keel_lane *lane, const struct keel_error *why)
+{
+    fail_requests(lane, why);
+    if (!lane->busy)
+        return;
+    struct keel_lane **link = &lane->engine->busy;
+    while (*link != lane)
+        link = &(*link)->next_busy;
+    *link = lane->next_busy;
+    lane->busy = false;
+}
+
+bool keel_engine_progress(struct keel_engine *engine)
+{
+    struct keel_error why;
+    bool moved = false, interrupted = keel_engine_check(engine, &why) != KEEL_OK;
+    for (struct keel_lane **link = &engine->busy, *lane; (lane = *link);) {
+        if (interrupted)
+            fail_requests(lane, &why);
+        else
+            moved |= lane->advance(lane);
+        if (lane->head) {
+            link = &lane->next_busy;
+        } else {
+            *link = lane->next_busy;
+            lane->busy = false;
+        }
+    }
+    return moved;
+}
+
+static int find_lane(struct keel_request *request, struct keel_lane **lane, struct keel_error *err)
+{
+    struct keel_group *group = request->group;
+    if (request->op.kind == KEEL_CALL_SEND || request->op.kind == KEEL_CALL_RECV)
+        return keel_pipe_lane(group, &request->op, lane, err);
+    if (group->broken)
+        return keel_fail(err, KEEL_EMISMATCH, "the group is unusable: its ranks disagreed on a collective");
+    *lane = &group->lane;
+    int rc = keel_group_map(group, err);
+    return rc == KEEL_OK ? keel_request_plan(request, err) : rc;
+}
+
+static int enqueue(struct keel_request *request, struct keel_group *group, const struct keel_op *op,
+                   struct keel_error *err)
+{
+    struct keel_engine *engine = group->lane.engine;
+    struct keel_lane *lane;
+    memset(request, 0, offsetof(struct keel_request, error));
+    request->engine = engine;
+    request->group = group;
+    request->op = *op;
+    request->status = KEEL_PENDING;
+    request->element = keel_type_size(op->type);
+    request->bytes = op->count * request->element;
+    request->label.call = keel_op_call(group, op);
+    request->label.stamp = engine->stamp;
+    int rc = keel_engine_check(engine, err);
+    if (rc != KEEL_OK || (rc = find_lane(request, &lane, err)) != KEEL_OK)
+        return rc;
+    request->note = keel_page_note_call(engine->page, group->key, request->label.call);
+    keel_lane_push(lane, request);
+    return KEEL_OK;
+}
+
+static int result_of(const struct keel_request *request, struct keel_error *err)
+{
+    return request->status < 0 ? keel_error_copy(err, &request->error) : request->status;
+}
+
+static int run_blocking(struct keel_group *group, const struct keel_op *op, struct keel_error *err)
+{
+    struct keel_engine *engine = group->lane.engine;
+    struct keel_request request;
+    pthread_mutex_lock(&engine->lock);
+    int rc = enqueue(&request, group, op, err);
+    if (rc == KEEL_OK) {
+        keel_request_await(&request, KEEL_NEVER, NULL);
+        rc = result_of(&request, err);
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return rc;
+}
+
+int keel_op_start(struct keel_group *group, const struct keel_op *op, struct keel_request **request_out,
+                  struct keel_error *err)
+{
+    if (!request_out)
+        return run_blocking(group, op, err);
+    struct keel_engine *engine = group->lane.engine;
+    struct keel_request *request = malloc(sizeof *request);
+    if (!request)
+        return keel_fail_nomem(err);
+    pthread_mutex_lock(&engine->lock);
+    int rc = enqueue(request, group, op, err);
+    if (rc == KEEL_OK)
+        keel_engine_progress(engine);
+    pthread_mutex_unlock(&engine->lock);
+    if (rc == KEEL_OK)
+        *request_out = request;
+    else
+        free(request);
+    return rc;
+}
+
+int keel_request_done(struct keel_group *group, struct keel_request **request_out, struct keel_error *err)
+{
+    struct keel_request *request = calloc(1, sizeof *request);
+    if (!request)
+        return keel_fail_nomem(err);
+    request->engine = group->lane.engine;
+    *request_out = request;
+    return KEEL_OK;
+}
+
+void *keel_request_owner(const struct keel_request *request)
+{
+    return request->engine->owner;
+}
+
+int keel_request_wait(struct keel_request *request, int64_t deadline, const _Atomic bool *give_up,
+                      struct keel_error *err)
+{
+    struct keel_engine *engine = request->engine;
+    pthread_mutex_lock(&engine->lock);
+    bool ended = keel_request_await(request, deadline, give_up);
+    pthread_mutex_unlock(&engine->lock);
+    if (!ended)
+        return KEEL_PENDING;
+    int rc = result_of(request, err);
+    free(request);
+    return rc;
+}

@@ -1,0 +1,111 @@
+/* Says how ranks disagree, and whose fault that is. */
+#include "coll/internal.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/error.h"
+
+static void describe(const struct keel_label *label, bool with_place, char *text, size_t size)
+{
+    char call[160], place[32] = "";
+    keel_call_describe(label->call, call, sizeof call);
+    if (with_place && label->stamp == KEEL_STAMP_PROLOGUE)
+        snprintf(place, sizeof place, " before the loop");
+    else if (with_place && label->stamp == KEEL_STAMP_EPILOGUE)
+        snprintf(place, sizeof place, " after the loop");
+    else if (with_place)
+        snprintf(place, sizeof place, " in step %u", label->stamp - 1);
+    snprintf(text, size, "%s%s", call, place);
+}
+
+static void explain(struct keel_request *request, int rank_a, const struct keel_label *a, int rank_b,
+                    const struct keel_label *b)
+{
+    char text_a[200], text_b[200];
+    describe(a, a->stamp != b->stamp, text_a, sizeof text_a);
+    describe(b, a->stamp != b->stamp, text_b, sizeof text_b);
+    keel_error_set(&request->error, KEEL_EMISMATCH,
+                   "ranks disagree: rank %d called %s, but rank %d called %s", rank_a, text_a, rank_b,
+                   text_b);
+}
+
+static void report(const struct keel_request *request, const int *culprits, int count)
+{
+    keel_client_fatal(request->engine->client, request->engine->epoch, KEEL_FAULT_MISMATCH, culprits, count,
+                      request->error.text);
+}
+
+static const struct keel_label *label_of(const struct keel_group *group, int rank)
+{
+    return &keel_group_slot(group, rank, 0)->label;
+}
+
+static int count_matching(const struct keel_group *group, int rank)
+{
+    int count = 0;
+    for (int other = 0; other < group->size; other++)
+        count += keel_labels_match(label_of(group, rank), label_of(group, other));
+    return count;
+}
+
+/* A member of the largest camp. Sets *tied if another camp is as large. */
+static int find_majority(const struct keel_group *group, bool *tied)
+{
+    int best = 0, best_count = count_matching(group, 0);
+    *tied = false;
+    for (int rank = 1; rank < group->size; rank++) {
+        int count = count_matching(group, rank);
+        if (count > best_count) {
+            best = rank;
+            best_count = count;
+            *tied = false;
+        } else if (count == best_count && !keel_labels_match(label_of(group, rank), label_of(group, best))) {
+            *tied = true;
+        }
+    }
+    return best;
+}
+
+static void blame_minority(struct keel_group *group, struct keel_request *request)
+{
+    bool tied;
+    int majority = find_majority(group, &tied), odd = -1, count = 0;
+    int *culprits = malloc((size_t)group->size * sizeof *culprits);
+    for (int rank = group->size - 1; rank >= 0; rank--)
+        if (!keel_labels_match(label_of(group, rank), label_of(group, majority)))
+            odd = rank;
+    for (int rank = 0; culprits && rank < group->size; rank++)
+        if (tied || odd < 0 || !keel_labels_match(label_of(group, rank), label_of(group, majority)))
+            culprits[count++] = group->members[rank];
+    if (odd >= 0)
+        explain(request, group->members[odd], label_of(group, odd), group->members[majority],
+                label_of(group, majority));
+    else
+        keel_error_set(
+            &request->error, KEEL_EMISMATCH,
+            "ranks disagree: in an all-to-all-v, a rank expects another count than its peer sends");
+    report(request, culprits ? culprits : group->members, count);
+    free(culprits);
+}
+
+void keel_group_mismatch(struct keel_group *group, struct keel_request *request)
+{
+    /* The others are still in the loop. They wait for this rank's end, which a recovery can follow. */
+    for (int rank = 0; request->label.stamp == KEEL_STAMP_EPILOGUE && rank < group->size; rank++) {
+        if (label_of(group, rank)->stamp != KEEL_STAMP_EPILOGUE) {
+            explain(request, group->members[group->rank], &request->label, group->members[rank],
+                    label_of(group, rank));
+            return;
+        }
+    }
+    blame_minority(group, request);
+}
+
+void keel_pipe_mismatch(struct keel_request *receive, const struct keel_label *sent)
+{
+    const struct keel_group *group = receive->group;
+    int pair[] = {group->members[receive->op.peer], group->members[group->rank]};
+    explain(receive, pair[0], sent, pair[1], &receive->label);
+    report(receive, pair, pair[0] == pair[1] ? 1 : 2);
+}

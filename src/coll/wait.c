@@ -1,0 +1,143 @@
+/* Waiting: spin while the peer is likely running, then yield, then sleep until the bell rings. */
+#include "coll/internal.h"
+
+#include <sched.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "board/bell.h"
+
+#define SPINS 256
+#define YIELD_FOR (200 * KEEL_US)
+/* No ring is ever missed; this only bounds how long a dead agent goes unnoticed. */
+#define LONGEST_SLEEP (200 * KEEL_MS)
+
+struct pace {
+    int spins;
+    int64_t sleep_from; /* 0 until the spinning is over */
+    bool armed;
+    uint32_t ticket;
+};
+
+static void relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+static void sleep_on_bell(struct keel_engine *engine, uint32_t ticket, int64_t left)
+{
+    keel_bell_sleep(&engine->page->bell, ticket, KEEL_LESSER(left, LONGEST_SLEEP));
+    if (engine->page->bell == ticket && keel_client_lost(engine->client))
+        engine->orphaned = true;
+}
+
+/* Pause once, with the engine unlocked. Returns false at the deadline. */
+static bool pause_once(struct keel_engine *engine, struct pace *pace, int64_t deadline)
+{
+    if (deadline > 0 && !engine->board->crowded && pace->spins++ < SPINS) {
+        relax();
+        return true;
+    }
+    int64_t now = keel_now();
+    if (now >= deadline)
+        return false;
+    if (!pace->sleep_from)
+        pace->sleep_from = now + YIELD_FOR;
+    if (now < pace->sleep_from) {
+        sched_yield();
+    } else if (!pace->armed) {
+        pace->ticket = keel_bell_arm(&engine->page->bell);
+        pace->armed = true;
+    } else {
+        sleep_on_bell(engine, pace->ticket, deadline - now);
+        pace->armed = false;
+    }
+    return true;
+}
+
+static bool seems_absent(const struct keel_page *page)
+{
+    return page->exited || page->phase == KEEL_PHASE_LEAVING;
+}
+
+/* The awaited rank had exited, or was leaving the loop, before the look that found nothing from it. */
+static void miss(struct keel_request *request, int peer)
+{
+    struct keel_engine *engine = request->engine;
+    struct keel_page *page = &engine->board->pages[peer];
+    if (page->exited && !request->told_absent) {
+        struct keel_message notice = keel_message_of(KEEL_MSG_ABSENT, engine->epoch);
+        notice.header.peer = peer;
+        keel_client_tell(engine->client, &notice);
+        request->told_absent = true;
+    } else if (!page->exited && engine->page->phase != KEEL_PHASE_LEAVING && !page->missed) {
+        page->missed = true;
+        keel_bell_fence();
+        keel_bell_ring(&page->bell);
+    }
+}
+
+/* Look for the peer's absence first and for its data second, since it publishes before it goes. */
+static bool progress_watching(struct keel_request *request)
+{
+    struct keel_engine *engine = request->engine;
+    int peer = request->lane->awaited;
+    bool absent = seems_absent(&engine->board->pages[peer]);
+    bool moved = keel_engine_progress(engine);
+    if (absent && !moved && request->status == KEEL_PENDING && request->lane->awaited == peer)
+        miss(request, peer);
+    return moved;
+}
+
+bool keel_request_await(struct keel_request *request, int64_t deadline, const _Atomic bool *give_up)
+{
+    struct keel_engine *engine = request->engine;
+    struct pace pace = {0};
+    for (bool patient = true; request->status == KEEL_PENDING && patient;) {
+        bool watch = pace.armed || deadline == 0;
+        if (watch ? progress_watching(request) : keel_engine_progress(engine))
+            pace = (struct pace){0};
+        if (request->status != KEEL_PENDING || (give_up && *give_up))
+            break;
+        pthread_mutex_unlock(&engine->lock);
+        patient = pause_once(engine, &pace, deadline);
+        pthread_mutex_lock(&engine->lock);
+    }
+    return request->status != KEEL_PENDING;
+}
+
+void keel_engine_drain(struct keel_engine *engine)
+{
+    struct pace pace = {0};
+    pthread_mutex_lock(&engine->lock);
+    while (engine->busy) {
+        if (pace.armed ? progress_watching(engine->busy->head) : keel_engine_progress(engine))
+            pace = (struct pace){0};
+        if (!engine->busy)
+            break;
+        pthread_mutex_unlock(&engine->lock);
+        pause_once(engine, &pace, KEEL_NEVER);
+        pthread_mutex_lock(&engine->lock);
+    }
+    pthread_mutex_unlock(&engine->lock);
+}
+
+int keel_engine_await(struct keel_engine *engine, bool (*done)(void *context), void *context,
+                      int64_t deadline, struct keel_error *err)
+{
+    for (;;) {
+        uint32_t ticket = keel_bell_arm(&engine->page->bell);
+        int rc = keel_engine_check(engine, err);
+        if (rc != KEEL_OK || done(context))
+            return rc;
+        int64_t left = deadline - keel_now();
+        if (left <= 0)
+            return KEEL_PENDING;
+        sleep_on_bell(engine, ticket, left);
+    }
+}

@@ -1,0 +1,108 @@
+/* What to do about a fault: a function from (state, event) to actions, with no clock, socket or thread.
+ *
+ * A recovery raises the epoch, starts one rank or all, and gathers: once every rank is parked in the new
+ * epoch, it picks the newest generation that all hold. Another fault begins the gathering again. The job's
+ * first start is the same gathering, with nothing to load. */
+#pragma once
+
+#include "board/board.h"
+#include "wire/message.h"
+
+#define KEEL_DEFAULT_RESTARTS 10
+#define KEEL_CRASHES_AT_A_STEP 3
+
+struct keel_policy {
+    bool recover;
+    int64_t max_restarts;   /* in any hour, or KEEL_AUTO */
+    int64_t stuck_after_ns; /* or KEEL_AUTO */
+};
+
+enum keel_event_type {
+    KEEL_EV_JOINED,
+    KEEL_EV_PROTECTS,
+    KEEL_EV_TIMEOUT, /* the job has declared its own */
+    KEEL_EV_READY,
+    KEEL_EV_STEP_DONE,
+    KEEL_EV_LEFT,
+    KEEL_EV_DIFFERS,
+    KEEL_EV_EXITED, /* with status 0 */
+    KEEL_EV_DIED,
+    KEEL_EV_TIMER,
+    KEEL_EV_END, /* for a reason that the caller has found: a signal, or a fatal error */
+};
+
+/* Events come only from each rank's newest process. */
+struct keel_event {
+    enum keel_event_type type;
+    int64_t now_ns;
+    int rank;
+    uint32_t epoch;     /* READY, STEP_DONE */
+    uint64_t step;      /* STEP_DONE; DIED, where it may be KEEL_NO_STEP */
+    bool from_outside;  /* DIED: by a signal that programs do not cause themselves */
+    int64_t timeout_ns; /* TIMEOUT */
+    struct {
+        uint64_t held[2], frontier;
+        bool replaceable, drifted;
+    } ready;
+};
+
+enum keel_verdict {
+    KEEL_GOES_ON,
+    KEEL_FINISHED,
+    KEEL_ENDED,       /* by KEEL_EV_END */
+    KEEL_NO_RECOVERY, /* the policy forbids it */
+    KEEL_UNPROTECTED,
+    KEEL_CRASH_LOOP,
+    KEEL_OUT_OF_RESTARTS,
+};
+
+/* Why all ranks start again. */
+enum keel_restart {
+    KEEL_RESTART_NONE,
+    KEEL_RESTART_OUTSIDE_LOOP,
+    KEEL_RESTART_IRREPLACEABLE,
+    KEEL_RESTART_DIFFERS,
+    KEEL_RESTART_WEDGED,
+};
+
+struct keel_recovered {
+    bool restarted; /* no process survived */
+    bool exact;
+    uint64_t step, resumed_at, steps_repeated;
+    int64_t took_ns;
+};
+
+/* To be carried out in this order. */
+struct keel_actions {
+    bool blame; /* the rank that died is a culprit, not a bystander */
+    int absent; /* this rank has exited but is needed: report that, and feed it back as DIED. Or -1. */
+    enum keel_restart restart; /* kill all ranks, then start them again */
+    uint32_t epoch;            /* the new epoch, or 0 */
+    int replace;               /* start this rank, or -1 */
+    bool resume;
+    struct keel_resume from;
+    bool running;   /* the first step of the job is done */
+    bool recovered; /* see `recovery` */
+    struct keel_recovered recovery;
+    enum keel_verdict verdict;
+    int culprit;        /* of the verdict, or -1 */
+    int64_t wake_at_ns; /* when to send KEEL_EV_TIMER, or KEEL_NEVER; holds until the next call */
+};
+
+struct keel_recovery;
+
+/* The caller starts all ranks, in epoch 1. */
+struct keel_recovery *keel_recovery_create(int ranks, struct keel_policy policy);
+void keel_recovery_destroy(struct keel_recovery *recovery);
+
+struct keel_actions keel_recovery_step(struct keel_recovery *recovery, struct keel_event event);
+
+/* For a process that starts now. */
+enum keel_prologue keel_recovery_prologue(const struct keel_recovery *recovery);
+bool keel_recovery_has_looped(const struct keel_recovery *recovery);
+
+/* Whether the rank was one of those that caused the last KEEL_RESTART_WEDGED. */
+bool keel_recovery_was_wedged(const struct keel_recovery *recovery, int rank);
+
+int64_t keel_recovery_restart_limit(const struct keel_recovery *recovery);
+int64_t keel_recovery_patience_ns(const struct keel_recovery *recovery);

@@ -1,0 +1,48 @@
+#include "fabric/segment.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "base/error.h"
+#include "base/memfd.h"
+
+static int attach_alone(struct keel_segment *segment, size_t size, struct keel_error *err)
+{
+    void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED)
+        return keel_fail(err, KEEL_ENOMEM, "cannot map %zu bytes: %s", size, strerror(errno));
+    *segment = (struct keel_segment){.memory = memory, .size = size};
+    return KEEL_OK;
+}
+
+int keel_segment_attach(struct keel_segment *segment, struct keel_client *client, uint32_t epoch,
+                        uint64_t key, int members, size_t size, struct keel_error *err)
+{
+    if (members == 1)
+        return attach_alone(segment, size, err);
+    struct keel_message answer, request = keel_message_of(KEEL_MSG_SEGMENT, epoch);
+    request.header.segment.key = key;
+    request.header.segment.members = members;
+    request.header.segment.size = size;
+    int rc = keel_client_ask(client, &request, &answer, err);
+    if (rc != KEEL_OK)
+        return rc;
+    void *memory;
+    if ((rc = keel_memfd_map(answer.fd, size, &memory, err)) == KEEL_OK)
+        *segment = (struct keel_segment){memory, size, answer.header.segment.serial};
+    keel_message_clear(&answer);
+    return rc;
+}
+
+void keel_segment_detach(struct keel_segment *segment, struct keel_client *client)
+{
+    if (segment->size > 0)
+        munmap(segment->memory, segment->size);
+    if (segment->serial) {
+        struct keel_message notice = keel_message_of(KEEL_MSG_RELEASE, 0);
+        notice.header.segment.serial = segment->serial;
+        keel_client_tell(client, &notice);
+    }
+    *segment = (struct keel_segment){0};
+}

@@ -1,0 +1,56 @@
+/* What the Python package needs beyond keel.h. Exported, but private: it may change in any release. */
+#pragma once
+
+#include <keel/keel.h>
+
+/* ---- The loop, for state whose shape changes from step to step ---- */
+
+enum {
+    KEEL_BINDING_SAVE = 3, /* call keel_binding_set_regions, then advance again */
+    KEEL_BINDING_LOAD = 4, /* take the state back with keel_binding_read, then advance again */
+};
+
+/* keel_next_step, but it leaves saving and loading to the caller. */
+KEEL_API int keel_binding_advance(struct keel_job *job, uint64_t first, uint64_t end, uint64_t *step,
+                                  struct keel_error *err);
+
+/* Replace all regions. `names` holds their names, each ended by a NUL; `regions` has three numbers for
+ * each: its address, its size and its scope. */
+KEEL_API int keel_binding_set_regions(struct keel_job *job, size_t count, const char *names,
+                                      const uintptr_t *regions, struct keel_error *err);
+
+KEEL_API size_t keel_binding_saved_size(struct keel_job *job, size_t region);
+KEEL_API int keel_binding_read(struct keel_job *job, size_t region, void *data, size_t size,
+                               struct keel_error *err);
+
+/* Leave the loop early, through the barrier that ends it. Does nothing outside the loop. */
+KEEL_API int keel_binding_break(struct keel_job *job, struct keel_error *err);
+
+/* Leave the loop in the middle of a step, because of an error that will most likely end the process. */
+KEEL_API void keel_binding_abandon(struct keel_job *job);
+
+/* KEEL_OK, or the error that an operation would get now because of a fault. */
+KEEL_API int keel_binding_check(struct keel_job *job, struct keel_error *err);
+
+/* ---- What the agent should know ---- */
+
+KEEL_API void keel_binding_will_protect(struct keel_job *job);
+KEEL_API void keel_binding_set_timeout(struct keel_job *job, int64_t timeout_ns);
+
+/* The job also communicates through something that a replacement cannot rejoin. Call it before the loop. */
+KEEL_API void keel_binding_set_foreign(struct keel_job *job);
+
+/* Whether collectives now give recorded results. */
+KEEL_API bool keel_binding_replaying(const struct keel_job *job);
+
+/* ---- The agent's key-value store ---- */
+
+/* Run an enum keel_store_op. *value_out is NULL or to be freed with keel_binding_free. */
+KEEL_API int keel_binding_store(struct keel_job *job, int op, const char *key, const void *operand,
+                                size_t size, int64_t *number, void **value_out, size_t *size_out,
+                                struct keel_error *err);
+KEEL_API void keel_binding_free(void *value);
+
+/* Wait for the store's count of changes to differ from *seen, and update *seen. Or KEEL_PENDING. */
+KEEL_API int keel_binding_store_await(struct keel_job *job, uint32_t *seen, int timeout_ms,
+                                      struct keel_error *err);

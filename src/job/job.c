@@ -1,0 +1,265 @@
+/* Joining and leaving a job, and its groups. */
+#include "job/job.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/memfd.h"
+#include "job/binding.h"
+
+/* Groups made after the loop began cannot be counted: a replacement has not seen the steps before it. */
+enum { ORDINAL_LATE, ORDINAL_WORLD, ORDINAL_VOTE, ORDINAL_EXIT, ORDINAL_FIRST_MADE };
+
+static _Atomic pid_t joined_pid;
+
+static int greet(struct keel_job *job, int process, struct keel_error *err)
+{
+    struct keel_message welcome, hello = keel_message_of(KEEL_MSG_HELLO, 0);
+    hello.header.hello.rank = job->rank;
+    hello.header.hello.process = process;
+    int rc = keel_client_ask(job->client, &hello, &welcome, err);
+    if (rc != KEEL_OK)
+        return rc;
+    job->epoch = welcome.header.epoch;
+    job->prologue = welcome.header.welcome.prologue;
+    job->replacement = welcome.header.welcome.replacement;
+    rc = keel_memfd_map(welcome.fd, keel_board_size(welcome.header.welcome.ranks), (void **)&job->board, err);
+    keel_message_clear(&welcome);
+    return rc;
+}
+
+static int join_agent(struct keel_job *job, const char *address, struct keel_error *err)
+{
+    char socket_name[100];
+    int process;
+    struct keel_record *record;
+    if (sscanf(address, "%99[^:]:%d:%d", socket_name, &job->rank, &process) != 3)
+        return keel_fail(err, KEEL_EINVAL, KEEL_AGENT_VARIABLE "=%s was not set by `keel run`", address);
+    int rc = keel_client_open(socket_name, &job->client, err);
+    if (rc != KEEL_OK || (rc = greet(job, process, err)) != KEEL_OK)
+        return rc;
+    job->page = &job->board->pages[job->rank];
+    keel_page_hold(job->page);
+    keel_job_tell(job, KEEL_MSG_ALIVE, NULL);
+    rc = keel_record_open(job->client, job->rank, job->prologue, (size_t)job->config.record_limit, &record,
+                          err);
+    if (rc == KEEL_OK)
+        job->record = record;
+    return rc;
+}
+
+/* Ranks that each believed to be alone would train on, and give wrong results without a word. */
+static int refuse_other_launchers(struct keel_error *err)
+{
+    static const char *const sizes[] = {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
+                                        "SLURM_STEP_NUM_TASKS"};
+    for (size_t i = 0; i < KEEL_COUNT_OF(sizes); i++) {
+        const char *size = getenv(sizes[i]);
+        if (size && strtol(size, NULL, 10) > 1)
+            return keel_fail(err, KEEL_EINVAL,
+                             "%s is %s, but `keel run` did not start this process; use `keel run -n %s`",
+                             sizes[i], size, size);
+    }
+    return KEEL_OK;
+}
+
+static int join_alone(struct keel_job *job, struct keel_error *err)
+{
+    int rc = refuse_other_launchers(err);
+    if (rc != KEEL_OK)
+        return rc;
+    void *board = mmap(NULL, keel_board_size(1), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (board == MAP_FAILED)
+        return keel_fail_nomem(err);
+    job->board = board;
+    keel_board_init(job->board, 1, false);
+    job->page = job->board->pages;
+    job->epoch = job->board->epoch;
+    return KEEL_OK;
+}
+
+/* The agent has checked the log's settings, and a rank that cannot log still trains. Alone, a program
+ * logs only when asked to, and then a bad directory is its user's mistake. */
+static int open_log(struct keel_job *job, struct keel_error *err)
+{
+    char who[32];
+    if (!job->client && !keel_config_given(&job->config, "log-dir") && !job->config.log.to_stdout)
+        return KEEL_OK;
+    snprintf(who, sizeof who, "rank %d", job->rank);
+    int rc = keel_log_open(&job->config.log, who, job->client ? NULL : err);
+    job->logging = rc == KEEL_OK;
+    return job->client ? KEEL_OK : rc;
+}
+
+static int open_groups(struct keel_job *job, struct keel_error *err)
+{
+    int size = job->board->ranks, *all = malloc((size_t)size * sizeof *all);
+    if (!all || !(job->engine = keel_engine_create(job->board, job->rank, job->client, job->epoch, job))) {
+        free(all);
+        return keel_fail_nomem(err);
+    }
+    for (int rank = 0; rank < size; rank++)
+        all[rank] = rank;
+    int rc = keel_group_open(job->engine, all, size, ORDINAL_WORLD, KEEL_SLOT_CAPACITY, &job->world, err);
+    if (rc == KEEL_OK)
+        rc = keel_group_open(job->engine, all, size, ORDINAL_VOTE, KEEL_KIB, &job->loop.vote, err);
+    if (rc == KEEL_OK)
+        rc = keel_group_open(job->engine, all, size, ORDINAL_EXIT, KEEL_CACHE_LINE, &job->loop.exit, err);
+    free(all);
+    return rc;
+}
+
+static void destroy(struct keel_job *job)
+{
+    keel_saved_close(job->loop.saved);
+    keel_snapshots_unmap(&job->snapshots);
+    keel_regions_clear(&job->regions);
+    keel_engine_destroy(job->engine);
+    keel_record_close(job->record);
+    if (job->client && job->page)
+        keel_page_release(job->page);
+    if (job->board)
+        munmap(job->board, keel_board_size(job->board->ranks));
+    keel_client_close(job->client);
+    if (job->logging)
+        keel_log_close();
+    keel_config_free(&job->config);
+    free(job->made_groups);
+    free(job);
+    joined_pid = 0;
+}
+
+static int set_up(struct keel_job *job, struct keel_error *err)
+{
+    const char *address = getenv(KEEL_AGENT_VARIABLE);
+    int rc = address && *address ? join_agent(job, address, err) : join_alone(job, err);
+    if (rc != KEEL_OK || (rc = open_log(job, err)) != KEEL_OK || (rc = open_groups(job, err)) != KEEL_OK)
+        return rc;
+    job->snapshots = (struct keel_snapshots){.client = job->client, .board = job->board, .rank = job->rank};
+    job->page->phase = KEEL_PHASE_PROLOGUE;
+    keel_log(KEEL_INFO, "joined a job of %d ranks%s", job->board->ranks,
+             job->replacement ? " as a replacement" : "");
+    return KEEL_OK;
+}
+
+int keel_join(struct keel_job **job_out, struct keel_error *err)
+{
+    if (!job_out)
+        return keel_fail(err, KEEL_EINVAL, "keel_join: the place for the job is NULL");
+    if (joined_pid == getpid())
+        return keel_fail(err, KEEL_EINVAL, "this process has joined its job already");
+    struct keel_job *job = calloc(1, sizeof *job);
+    if (!job)
+        return keel_fail_nomem(err);
+    int rc = keel_config_load_rank(&job->config, err);
+    if (rc != KEEL_OK) {
+        free(job);
+        return rc;
+    }
+    joined_pid = job->pid = getpid();
+    if ((rc = set_up(job, err)) == KEEL_OK)
+        *job_out = job;
+    else
+        destroy(job);
+    return rc;
+}
+
+void keel_leave(struct keel_job *job)
+{
+    if (!job || job->pid != getpid())
+        return;
+    keel_binding_break(job, NULL);
+    keel_log(KEEL_INFO, "left the job");
+    destroy(job);
+}
+
+struct keel_group *keel_world(struct keel_job *job)
+{
+    return job->world;
+}
+
+bool keel_is_replacement(const struct keel_job *job)
+{
+    return job->replacement;
+}
+
+static int create_counted(struct keel_job *job, const int *ranks, int size, struct keel_group **group,
+                          struct keel_error *err)
+{
+    uint64_t *made = realloc(job->made_groups, (job->made_count + 1) * sizeof *made);
+    if (!made)
+        return keel_fail_nomem(err);
+    job->made_groups = made;
+    bool readable = ranks && size > 0 && size <= job->board->ranks;
+    uint64_t digest = XXH3_64bits(ranks, readable ? (size_t)size * sizeof *ranks : 0);
+    uint64_t ordinal = ORDINAL_FIRST_MADE;
+    for (size_t i = 0; i < job->made_count; i++)
+        ordinal += made[i] == digest;
+    int rc = keel_group_open(job->engine, ranks, size, ordinal, KEEL_SLOT_CAPACITY, group, err);
+    if (rc == KEEL_OK)
+        made[job->made_count++] = digest;
+    return rc;
+}
+
+int keel_group_create(struct keel_job *job, const int *ranks, int size, struct keel_group **group_out,
+                      struct keel_error *err)
+{
+    if (!job || !group_out)
+        return keel_fail(err, KEEL_EINVAL, "keel_group_create: the job or the place for the group is NULL");
+    if (job->loop.state == KEEL_LOOP_BEFORE)
+        return create_counted(job, ranks, size, group_out, err);
+    struct keel_group *group;
+    int rc = keel_group_open(job->engine, ranks, size, ORDINAL_LATE, KEEL_SLOT_CAPACITY, &group, err);
+    if (rc != KEEL_OK)
+        return rc;
+    /* Attaching now pairs such groups in the order in which they are made. */
+    if ((rc = keel_group_attach(group, err)) == KEEL_OK)
+        *group_out = group;
+    else
+        keel_group_destroy(group);
+    return keel_job_result(job, rc, err);
+}
+
+void keel_job_tell(struct keel_job *job, enum keel_message_type type, const char *text)
+{
+    struct keel_message notice = keel_message_of(type, job->epoch);
+    notice.payload = (void *)text;
+    notice.size = text ? strlen(text) : 0;
+    keel_client_tell(job->client, &notice);
+}
+
+void keel_job_enter(struct keel_job *job, uint32_t epoch)
+{
+    job->epoch = epoch;
+    keel_engine_enter(job->engine, epoch);
+}
+
+static bool never(void *context)
+{
+    (void)context;
+    return false;
+}
+
+int keel_job_await_end(struct keel_job *job, struct keel_error *err)
+{
+    int rc;
+    do {
+        keel_engine_enter(job->engine, job->board->epoch);
+        rc = keel_engine_await(job->engine, never, NULL, KEEL_NEVER, err);
+    } while (rc == KEEL_EPEER);
+    return rc;
+}
+
+int keel_job_result(struct keel_job *job, int rc, struct keel_error *err)
+{
+    if (rc != KEEL_EPEER || (job->loop.state != KEEL_LOOP_BEFORE && job->loop.state != KEEL_LOOP_AFTER))
+        return rc;
+    keel_job_tell(job, KEEL_MSG_LEFT, NULL);
+    return keel_job_await_end(job, err);
+}

@@ -1,0 +1,74 @@
+/* A process's place in its job. Shared by the files of job/. */
+#pragma once
+
+#include "base/settings.h"
+#include "coll/engine.h"
+#include "job/record.h"
+#include "state/saved.h"
+#include "state/snapshot.h"
+
+enum keel_loop_state {
+    KEEL_LOOP_BEFORE,
+    KEEL_LOOP_SAVING,  /* the caller is bringing the regions up to date */
+    KEEL_LOOP_LOADING, /* the caller is reading `saved` */
+    KEEL_LOOP_IN_STEP,
+    KEEL_LOOP_AFTER,
+};
+
+struct keel_loop {
+    _Atomic enum keel_loop_state state;
+    uint64_t first, end;
+    uint64_t next;       /* the step to begin next */
+    uint64_t generation; /* the newest that is known to be whole on every rank */
+    uint64_t frontier;   /* steps below this are repeats */
+    bool stepped;        /* a step has been begun since the start or the last recovery */
+    bool settled;        /* the agent knows that the interrupted step, or else the first, is finished */
+    bool stop;
+    struct keel_record_verdict record;
+    struct keel_group *vote, *exit;
+    struct keel_saved *saved;
+};
+
+struct keel_job {
+    pid_t pid;
+    int rank;
+    uint32_t epoch;
+    bool replacement;
+    bool foreign; /* it also communicates outside Keel, so no rank can be replaced alone */
+    bool logging;
+    enum keel_prologue prologue;
+    struct keel_config config;
+    struct keel_client *client; /* NULL in a job of one */
+    struct keel_board *board;
+    struct keel_page *page;
+    struct keel_engine *engine;
+    struct keel_group *world;
+    uint64_t *made_groups; /* a digest of the ranks of each group made before the loop */
+    size_t made_count;
+    struct keel_record *_Atomic record; /* until the loop */
+    struct keel_regions regions;
+    struct keel_snapshots snapshots;
+    struct keel_loop loop;
+};
+
+/* job.c */
+void keel_job_tell(struct keel_job *job, enum keel_message_type type, const char *text);
+
+/* Wait for the agent, which has been told why, to kill this process. Returns only if the job is ending. */
+int keel_job_await_end(struct keel_job *job, struct keel_error *err);
+
+/* Pass on an operation's result. Outside the loop there is no going back to a snapshot, so a fault
+ * there waits for all ranks to be started again. */
+int keel_job_result(struct keel_job *job, int rc, struct keel_error *err);
+
+void keel_job_enter(struct keel_job *job, uint32_t epoch);
+
+/* agree.c */
+struct keel_ballot {
+    bool stop;
+    uint64_t plan; /* a digest of the loop's bounds and position */
+    struct keel_digest state;
+};
+
+/* The vote that ends a step. Sets *stop if any rank asked for it. Any difference ends the job. */
+int keel_job_agree(struct keel_job *job, struct keel_ballot ballot, bool *stop, struct keel_error *err);

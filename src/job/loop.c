@@ -1,0 +1,276 @@
+/* A rank's side of the loop over steps.
+ *
+ * A step ends with: write the next generation beside the last, then vote. Passing the vote proves the new
+ * generation whole on every rank, so the one before it may be overwritten. A fault anywhere leads to
+ * `park`, from which the agent's decision leads back.
+ *
+ * The last step is never saved. A fault after it repeats that step, so the code after the loop always
+ * finds the variables that a step sets. */
+#include <inttypes.h>
+#include <xxhash.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "job/binding.h"
+#include "job/job.h"
+
+int keel_protect(struct keel_job *job, const char *name, void *data, size_t size, enum keel_scope scope,
+                 struct keel_error *err)
+{
+    if (!job || !name || !*name)
+        return keel_fail(err, KEEL_EINVAL, "keel_protect needs a job and a name");
+    if ((!data && size > 0) || size > PTRDIFF_MAX || (scope != KEEL_OWN && scope != KEEL_REPLICATED))
+        return keel_fail(err, KEEL_EINVAL, "cannot protect \"%s\": bad address, size or scope", name);
+    struct keel_region *region = keel_regions_find(&job->regions, name);
+    if (job->loop.state != KEEL_LOOP_BEFORE && (!region || region->size != size || region->scope != scope))
+        return keel_fail(
+            err, KEEL_EINVAL,
+            "cannot add or change \"%s\" once the loop has begun: a replacement would not have it", name);
+    if (region) {
+        *region = (struct keel_region){region->name, data, size, scope};
+        return KEEL_OK;
+    }
+    if (job->regions.count == 0)
+        keel_binding_will_protect(job);
+    return keel_regions_add(&job->regions, name, data, size, scope, err);
+}
+
+static void close_saved(struct keel_loop *loop)
+{
+    keel_saved_close(loop->saved);
+    loop->saved = NULL;
+}
+
+static int begin_step(struct keel_job *job)
+{
+    struct keel_loop *loop = &job->loop;
+    keel_engine_stamp(job->engine, keel_stamp_of_step(loop->next));
+    job->page->step = loop->next;
+    job->page->frontier = KEEL_GREATER(job->page->frontier, loop->next + 1);
+    job->page->phase = KEEL_PHASE_STEP;
+    loop->state = KEEL_LOOP_IN_STEP;
+    loop->stepped = true;
+    loop->stop = false;
+    loop->next++;
+    return KEEL_OK;
+}
+
+static void report_step(struct keel_job *job)
+{
+    struct keel_loop *loop = &job->loop;
+    if (loop->settled || !loop->stepped || loop->next < loop->frontier)
+        return;
+    struct keel_message notice = keel_message_of(KEEL_MSG_STEP_DONE, job->epoch);
+    notice.header.step = loop->next - 1;
+    keel_client_tell(job->client, &notice);
+    loop->settled = true;
+}
+
+/* The barrier at the end of the loop. It is given up if `give_up` is set. */
+static int leave(struct keel_job *job, const _Atomic bool *give_up, struct keel_error *err)
+{
+    struct keel_request *barrier;
+    keel_engine_stamp(job->engine, KEEL_STAMP_EPILOGUE);
+    job->page->phase = KEEL_PHASE_LEAVING;
+    int rc = keel_op_start(job->loop.exit, &(struct keel_op){.kind = KEEL_CALL_BARRIER}, &barrier, err);
+    if (rc != KEEL_OK || (rc = keel_request_wait(barrier, KEEL_NEVER, give_up, err)) < 0)
+        return rc;
+    if (rc == KEEL_PENDING) {
+        keel_group_destroy(job->loop.exit);
+        keel_request_wait(barrier, 0, NULL, NULL);
+    } else {
+        report_step(job); /* after a break, which skips the vote */
+    }
+    job->loop.state = KEEL_LOOP_AFTER;
+    job->page->phase = KEEL_PHASE_EPILOGUE;
+    keel_job_tell(job, KEEL_MSG_LEFT, NULL);
+    return KEEL_DONE;
+}
+
+static bool snapshot_is_due(const struct keel_job *job)
+{
+    const struct keel_loop *loop = &job->loop;
+    return job->client && loop->next < loop->end &&
+           (!loop->stepped || loop->next - loop->generation >= (uint64_t)job->config.snapshot_every);
+}
+
+/* Until the first step, or the interrupted one, is behind it, a job compares every replicated byte. */
+static bool needs_state(const struct keel_job *job)
+{
+    return job->client && (snapshot_is_due(job) || !job->loop.settled);
+}
+
+static int commit(struct keel_job *job, struct keel_error *err)
+{
+    struct keel_loop *loop = &job->loop;
+    uint64_t plan[] = {loop->next, loop->end};
+    struct keel_ballot ballot = {.stop = loop->stop, .plan = XXH3_64bits(plan, sizeof plan)};
+    bool stop, saving = snapshot_is_due(job) && !loop->stop;
+    if (needs_state(job))
+        ballot.state = keel_regions_digest(&job->regions, !loop->settled);
+    int rc = saving ? keel_snapshot_write(&job->snapshots, &job->regions, loop->next, loop->generation, err)
+                    : KEEL_OK;
+    if (rc == KEEL_OK && (rc = keel_job_agree(job, ballot, &stop, err)) == KEEL_EMISMATCH)
+        keel_snapshot_retract(&job->snapshots, loop->next);
+    if (rc != KEEL_OK)
+        return rc;
+    if (saving)
+        loop->generation = loop->next;
+    report_step(job);
+    return stop || loop->next >= loop->end ? leave(job, NULL, err) : begin_step(job);
+}
+
+static int end_step(struct keel_job *job, struct keel_error *err)
+{
+    keel_engine_drain(job->engine);
+    /* An operation fails only once the epoch is over. So if it is not, the step's results are sound. */
+    int rc = keel_engine_check(job->engine, err);
+    if (rc != KEEL_OK)
+        return rc;
+    job->page->phase = job->loop.stepped ? KEEL_PHASE_SNAPSHOT : KEEL_PHASE_RECOVERY;
+    job->loop.state = KEEL_LOOP_SAVING;
+    return needs_state(job) ? KEEL_BINDING_SAVE : commit(job, err);
+}
+
+static bool is_resumed(void *context)
+{
+    const struct keel_job *job = context;
+    return !job->client || job->board->resumed_epoch == job->epoch;
+}
+
+static int await_decision(struct keel_job *job, struct keel_resume *resume, struct keel_error *err)
+{
+    keel_job_enter(job, job->board->epoch);
+    job->page->phase = KEEL_PHASE_RECOVERY;
+    struct keel_message ready = keel_message_of(KEEL_MSG_READY, job->epoch);
+    ready.header.ready.replaceable = job->loop.record.whole && !job->foreign;
+    ready.header.ready.drifted = job->loop.record.drifted;
+    job->loop.record.drifted = false;
+    keel_client_tell(job->client, &ready);
+    int rc = keel_engine_await(job->engine, is_resumed, job, KEEL_NEVER, err);
+    /* No later decision can have replaced this one, as it would need this rank to be ready again. */
+    *resume = job->client ? (struct keel_resume){job->board->resume_generation, job->board->resume_frontier}
+                          : (struct keel_resume){.generation = KEEL_NO_STEP};
+    return rc;
+}
+
+static int park(struct keel_job *job, struct keel_error *err)
+{
+    struct keel_loop *loop = &job->loop;
+    struct keel_resume resume;
+    close_saved(loop);
+    int rc = await_decision(job, &resume, err);
+    if (rc != KEEL_OK)
+        return rc;
+    loop->generation = resume.generation;
+    loop->frontier = resume.frontier;
+    loop->stepped = loop->settled = loop->stop = false;
+    if (resume.generation == KEEL_NO_STEP) {
+        loop->next = loop->first;
+        return end_step(job, err);
+    }
+    loop->next = resume.generation;
+    keel_log(KEEL_INFO, "goes on from step %" PRIu64 " in epoch %" PRIu32, loop->next, job->epoch);
+    loop->state = KEEL_LOOP_LOADING;
+    rc = keel_saved_open(job->client, job->board, job->rank, resume.generation, &loop->saved, err);
+    return rc == KEEL_OK ? KEEL_BINDING_LOAD : rc;
+}
+
+static int enter(struct keel_job *job, uint64_t first, uint64_t end, struct keel_error *err)
+{
+    struct keel_record *record = job->record;
+    job->loop.first = first;
+    job->loop.end = end;
+    keel_engine_drain(job->engine);
+    keel_binding_will_protect(job);
+    int rc = record ? keel_record_seal(record, &job->loop.record, err) : KEEL_OK;
+    job->record = NULL;
+    keel_record_close(record);
+    if (rc == KEEL_EMISMATCH) {
+        keel_job_tell(job, KEEL_MSG_DIFFERS, err->text);
+        return keel_job_await_end(job, err);
+    }
+    job->loop.state = KEEL_LOOP_SAVING;
+    return rc == KEEL_OK ? park(job, err) : rc;
+}
+
+static int proceed(struct keel_job *job, uint64_t first, uint64_t end, struct keel_error *err)
+{
+    switch (job->loop.state) {
+    case KEEL_LOOP_BEFORE:
+        return enter(job, first, end, err);
+    case KEEL_LOOP_IN_STEP:
+        return end_step(job, err);
+    case KEEL_LOOP_SAVING:
+        return commit(job, err);
+    case KEEL_LOOP_LOADING:
+        close_saved(&job->loop);
+        return begin_step(job);
+    default:
+        return keel_fail(
+            err, KEEL_EINVAL,
+            "a job has one loop over steps, and it is over; count epochs from the step's number");
+    }
+}
+
+int keel_binding_advance(struct keel_job *job, uint64_t first, uint64_t end, uint64_t *step,
+                         struct keel_error *err)
+{
+    struct keel_error failure;
+    int rc = proceed(job, first, end, &failure);
+    while (rc == KEEL_EPEER)
+        rc = park(job, &failure);
+    if (rc == KEEL_OK)
+        *step = job->loop.next - 1;
+    if (rc >= 0)
+        return rc;
+    keel_binding_abandon(job);
+    if (rc == KEEL_ENOMEM && job->client) {
+        keel_client_fatal(job->client, job->epoch, KEEL_FAULT_MEMORY, &job->rank, 1, failure.text);
+        keel_job_await_end(job, NULL);
+    }
+    keel_log(KEEL_ERROR, "%s", failure.text);
+    return keel_error_copy(err, &failure);
+}
+
+int keel_next_step(struct keel_job *job, uint64_t first, uint64_t end, uint64_t *step, struct keel_error *err)
+{
+    if (!job || !step)
+        return keel_fail(err, KEEL_EINVAL, "keel_next_step: the job or the place for the step is NULL");
+    int rc;
+    while ((rc = keel_binding_advance(job, first, end, step, err)) >= KEEL_BINDING_SAVE) {
+        if (rc == KEEL_BINDING_LOAD && (rc = keel_saved_restore(job->loop.saved, &job->regions, err)) < 0) {
+            keel_binding_abandon(job);
+            break;
+        }
+    }
+    return rc;
+}
+
+int keel_binding_break(struct keel_job *job, struct keel_error *err)
+{
+    if (job->loop.state != KEEL_LOOP_IN_STEP)
+        return KEEL_OK;
+    /* A peer that still waits for this rank sets `missed`: the barrier would never end. */
+    int rc = leave(job, &job->page->missed, err);
+    keel_binding_abandon(job);
+    return rc == KEEL_DONE ? KEEL_OK : keel_job_result(job, rc, err);
+}
+
+/* The agent is not told. If the process now dies, it can be replaced alone, as can others that fail alike. */
+void keel_binding_abandon(struct keel_job *job)
+{
+    close_saved(&job->loop);
+    keel_engine_stamp(job->engine, KEEL_STAMP_EPILOGUE);
+    job->loop.state = KEEL_LOOP_AFTER;
+}
+
+bool keel_step_repeated(const struct keel_job *job)
+{
+    return job->loop.stepped && job->loop.next <= job->loop.frontier;
+}
+
+void keel_stop(struct keel_job *job)
+{
+    job->loop.stop = job->loop.state == KEEL_LOOP_IN_STEP;
+}

@@ -1,0 +1,280 @@
+#include "job/record.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <xxhash.h>
+
+#include "base/error.h"
+#include "base/memfd.h"
+#include "state/area.h"
+
+#define MOST_ENTRIES 16384
+/* Results up to this size, such as seeds and settings, are kept even when the large ones do not fit. */
+#define SMALL_RESULT (16 * KEEL_KIB)
+
+/* In the agent's area: a summary, then each entry's key with its data behind it. */
+struct summary {
+    uint64_t entries;
+    uint64_t cut; /* the prologue went on past the last entry */
+};
+
+struct key {
+    struct {
+        uint64_t group;
+        struct keel_call call;
+        int64_t peer;
+        uint64_t size;
+    } op;
+    uint64_t digest; /* of the result */
+    uint64_t kept;   /* whether the data is there */
+};
+
+struct entry {
+    struct entry *next;
+    struct key key;
+    void *data;
+};
+
+struct entries {
+    struct entry *first, **end;
+    struct summary summary;
+};
+
+struct keel_record {
+    pthread_mutex_t lock;
+    struct keel_client *client;
+    int rank;
+    enum keel_prologue mode;
+    size_t limit, used;
+    bool overflowed;
+    struct entries old, fresh;
+    struct entry *expected; /* the next of `old` */
+};
+
+static struct entry *append(struct entries *list, const struct key *key)
+{
+    struct entry *entry = calloc(1, sizeof *entry);
+    if (!entry)
+        return NULL;
+    entry->key = *key;
+    if (key->kept && !(entry->data = malloc(key->op.size + 1))) {
+        free(entry);
+        return NULL;
+    }
+    *(list->first ? list->end : &list->first) = entry;
+    list->end = &entry->next;
+    list->summary.entries++;
+    return entry;
+}
+
+static void clear(struct entries *list)
+{
+    for (struct entry *entry; (entry = list->first); free(entry)) {
+        list->first = entry->next;
+        free(entry->data);
+    }
+}
+
+static int read_entries(int fd, struct entries *list, struct keel_error *err)
+{
+    struct summary summary = {0};
+    struct stat area;
+    size_t offset = sizeof summary;
+    int rc =
+        fstat(fd, &area) == 0 && area.st_size == 0 ? KEEL_OK : keel_memfd_read(fd, &summary, offset, 0, err);
+    list->summary.cut = summary.cut;
+    while (rc == KEEL_OK && list->summary.entries < summary.entries) {
+        struct key key;
+        if ((rc = keel_memfd_read(fd, &key, sizeof key, offset, err)) != KEEL_OK)
+            break;
+        struct entry *entry = append(list, &key);
+        size_t size = key.kept ? key.op.size : 0;
+        rc = entry ? keel_memfd_read(fd, entry->data, size, offset + sizeof key, err) : keel_fail_nomem(err);
+        offset += sizeof key + size;
+    }
+    return rc;
+}
+
+/* The summary goes last, so that a writer killed half-way leaves an empty record. */
+static int write_entries(int fd, const struct entries *list, struct keel_error *err)
+{
+    size_t offset = sizeof list->summary;
+    int rc = keel_memfd_write(fd, &(struct summary){0}, offset, 0, err);
+    for (const struct entry *entry = list->first; entry && rc == KEEL_OK; entry = entry->next) {
+        size_t size = entry->key.kept ? entry->key.op.size : 0;
+        if ((rc = keel_memfd_write(fd, &entry->key, sizeof entry->key, offset, err)) == KEEL_OK)
+            rc = keel_memfd_write(fd, entry->data, size, offset + sizeof entry->key, err);
+        offset += sizeof entry->key + size;
+    }
+    return rc == KEEL_OK ? keel_memfd_write(fd, &list->summary, sizeof list->summary, 0, err) : rc;
+}
+
+int keel_record_open(struct keel_client *client, int rank, enum keel_prologue mode, size_t limit,
+                     struct keel_record **record_out, struct keel_error *err)
+{
+    struct keel_record *record = malloc(sizeof *record);
+    if (!record)
+        return keel_fail_nomem(err);
+    *record = (struct keel_record){.client = client, .rank = rank, .mode = mode, .limit = limit};
+    pthread_mutex_init(&record->lock, NULL);
+    int fd = -1, rc = keel_area_open(client, rank, KEEL_AREA_RECORD, &fd, err);
+    if (rc == KEEL_OK)
+        rc = read_entries(fd, &record->old, err);
+    keel_close(&fd);
+    record->expected = record->old.first;
+    if (rc == KEEL_OK)
+        *record_out = record;
+    else
+        keel_record_close(record);
+    return rc;
+}
+
+void keel_record_close(struct keel_record *record)
+{
+    if (!record)
+        return;
+    clear(&record->old);
+    clear(&record->fresh);
+    pthread_mutex_destroy(&record->lock);
+    free(record);
+}
+
+static void keep_result(void *context, void *out)
+{
+    struct entry *entry = context;
+    memcpy(entry->data, out, entry->key.op.size);
+    entry->key.digest = XXH3_64bits(out, entry->key.op.size);
+}
+
+static void give_result(void *context, void *out)
+{
+    const struct entry *entry = context;
+    memcpy(out, entry->data, entry->key.op.size);
+}
+
+static void hook(struct keel_op *op, struct entry *entry, void (*on_success)(void *, void *))
+{
+    if (entry->key.kept && entry->key.op.size > 0) {
+        op->on_success = on_success;
+        op->context = entry;
+    }
+}
+
+static void note(struct keel_record *record, struct key key, struct keel_op *op)
+{
+    struct summary *summary = &record->fresh.summary;
+    bool fits = !record->overflowed && key.op.size <= record->limit - record->used;
+    key.kept = fits || key.op.size <= SMALL_RESULT;
+    record->overflowed |= !key.kept;
+    record->used += fits ? key.op.size : 0;
+    struct entry *entry =
+        summary->cut || summary->entries == MOST_ENTRIES ? NULL : append(&record->fresh, &key);
+    if (entry)
+        hook(op, entry, keep_result);
+    else
+        summary->cut = true;
+}
+
+static int fail_differs(const struct keel_call *now, const struct entry *then, struct keel_error *err)
+{
+    char now_text[160] = "nothing more", then_text[160] = "nothing more";
+    if (now)
+        keel_call_describe(*now, now_text, sizeof now_text);
+    if (then)
+        keel_call_describe(then->key.op.call, then_text, sizeof then_text);
+    return keel_fail(err, KEEL_EMISMATCH, "before the loop it calls %s, where it first called %s%s", now_text,
+                     then_text, strcmp(now_text, then_text) == 0 ? " with other ranks" : "");
+}
+
+static int recall(struct keel_record *record, const struct key *key, struct keel_op *op,
+                  struct keel_error *err)
+{
+    struct entry *entry = record->expected;
+    if (!entry && record->old.summary.cut)
+        return KEEL_OK;
+    if (!entry || memcmp(&entry->key.op, &key->op, sizeof key->op) != 0)
+        return fail_differs(&key->op.call, entry, err);
+    record->expected = entry->next;
+    hook(op, entry, give_result);
+    if (record->mode == KEEL_PROLOGUE_CONFIRM)
+        return KEEL_OK;
+    if (op->on_success)
+        op->on_success(op->context, op->out);
+    return KEEL_DONE;
+}
+
+int keel_record_intercept(struct keel_record *record, const struct keel_group *group, struct keel_op *op,
+                          struct keel_error *err)
+{
+    struct key key = {
+        .op = {keel_group_key(group), keel_op_call(group, op), op->peer, keel_op_result_size(group, op)}};
+    int rc = KEEL_OK;
+    pthread_mutex_lock(&record->lock);
+    if (record->mode == KEEL_PROLOGUE_RECORD)
+        note(record, key, op);
+    else
+        rc = recall(record, &key, op, err);
+    pthread_mutex_unlock(&record->lock);
+    return rc;
+}
+
+/* The two prologues differ, so their operations cannot be paired off. A result has drifted if the new
+ * prologue has operations like the one that gave it, and none of them gave it again. */
+static bool has_drifted(const struct entry *old, const struct entries *fresh)
+{
+    bool repeated = false;
+    for (const struct entry *entry = fresh->first; old->key.kept && entry; entry = entry->next) {
+        if (!entry->key.kept || memcmp(&entry->key.op, &old->key.op, sizeof old->key.op) != 0)
+            continue;
+        if (entry->key.digest == old->key.digest)
+            return false;
+        repeated = true;
+    }
+    return repeated;
+}
+
+static bool is_whole(const struct entries *list)
+{
+    for (const struct entry *entry = list->first; entry; entry = entry->next)
+        if (!entry->key.kept)
+            return false;
+    return !list->summary.cut;
+}
+
+static int store(struct keel_record *record, bool optional, struct keel_error *err)
+{
+    size_t size = sizeof(struct summary);
+    for (const struct entry *entry = record->fresh.first; entry; entry = entry->next)
+        size += sizeof entry->key + (entry->key.kept ? entry->key.op.size : 0);
+    int fd = -1,
+        rc = keel_area_reserve(record->client, record->rank, KEEL_AREA_RECORD, size, optional, &fd, err);
+    if (rc == KEEL_OK)
+        rc = write_entries(fd, &record->fresh, err);
+    keel_close(&fd);
+    return rc;
+}
+
+/* The large results only buy a faster recovery: they are not worth the snapshots' room or the job's end. */
+static int store_what_fits(struct keel_record *record, struct keel_error *err)
+{
+    if (is_whole(&record->fresh) && store(record, true, NULL) == KEEL_OK)
+        return KEEL_OK;
+    for (struct entry *entry = record->fresh.first; entry; entry = entry->next)
+        entry->key.kept = entry->key.op.size <= SMALL_RESULT;
+    return store(record, false, err);
+}
+
+int keel_record_seal(struct keel_record *record, struct keel_record_verdict *verdict, struct keel_error *err)
+{
+    if (record->mode != KEEL_PROLOGUE_RECORD) {
+        *verdict = (struct keel_record_verdict){.whole = is_whole(&record->old)};
+        return record->expected ? fail_differs(NULL, record->expected, err) : KEEL_OK;
+    }
+    bool drifted = false;
+    for (const struct entry *old = record->old.first; old && !drifted; old = old->next)
+        drifted = has_drifted(old, &record->fresh);
+    int rc = store_what_fits(record, err);
+    *verdict = (struct keel_record_verdict){.whole = is_whole(&record->fresh), .drifted = drifted};
+    return rc;
+}

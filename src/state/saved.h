@@ -1,0 +1,20 @@
+/* Reading a snapshot back: a rank's own regions from its slot, the replicated ones from everyone's slices. */
+#pragma once
+
+#include "board/board.h"
+#include "state/regions.h"
+#include "wire/client.h"
+
+struct keel_saved;
+
+/* The generation must be whole on every rank. It stays so until this rank has finished another step. */
+int keel_saved_open(struct keel_client *client, const struct keel_board *board, int rank, uint64_t generation,
+                    struct keel_saved **saved, struct keel_error *err);
+void keel_saved_close(struct keel_saved *saved);
+
+/* Regions are numbered in the order in which they were protected. One past the last has size 0. */
+size_t keel_saved_size(const struct keel_saved *saved, size_t region);
+int keel_saved_read(struct keel_saved *saved, size_t region, void *data, size_t size, struct keel_error *err);
+
+/* Fill every region from the saved one of its name. They must be the same set, with the same sizes. */
+int keel_saved_restore(struct keel_saved *saved, const struct keel_regions *regions, struct keel_error *err);

@@ -1,0 +1,118 @@
+/* Messages between a rank and its agent, one to a packet of a local SOCK_SEQPACKET socket.
+ *
+ * The agent answers a request at once or ends the rank; whatever takes time is awaited on the board.
+ * The protocol is private: both sides come from one release, which the greeting checks. */
+#pragma once
+
+#include <keel/keel.h>
+
+/* Raise this with any change to the messages, the board or the layout of shared segments. */
+#define KEEL_WIRE_VERSION 1
+
+/* What the agent sets for each process: "SOCKET:RANK:PROCESS". */
+#define KEEL_AGENT_VARIABLE "KEEL_AGENT"
+
+enum keel_message_type {
+    /* Requests. A refusal has a negative `code`, and its reason as the payload. */
+    KEEL_MSG_HELLO,   /* hello -> welcome, and the board's descriptor */
+    KEEL_MSG_SEGMENT, /* segment -> segment.serial, and a descriptor */
+    KEEL_MSG_AREA,    /* area -> a descriptor */
+    KEEL_MSG_STORE,   /* store; payload: key, NUL, operand -> store.number; payload: value */
+    /* Notices. */
+    KEEL_MSG_ALIVE,     /* the rank holds its life mutex */
+    KEEL_MSG_PROTECTS,  /* the program has state to protect */
+    KEEL_MSG_TIMEOUT,   /* timeout_ns: the job's own limit on a collective */
+    KEEL_MSG_RELEASE,   /* segment.serial is no longer mapped */
+    KEEL_MSG_READY,     /* ready: waits for the loop to begin or go on in this epoch */
+    KEEL_MSG_STEP_DONE, /* step: every rank has finished it */
+    KEEL_MSG_LEFT,      /* out of the loop for good */
+    KEEL_MSG_DIFFERS,   /* the prologue is not the recorded one; payload: how */
+    KEEL_MSG_ABSENT,    /* peer has exited, and this rank waits for it */
+    KEEL_MSG_FATAL,     /* fatal: no recovery can help; payload: fatal.culprits ints, then the text */
+};
+
+enum keel_fault_kind {
+    KEEL_FAULT_KILLED,
+    KEEL_FAULT_EXITED,
+    KEEL_FAULT_STUCK,
+    KEEL_FAULT_MISMATCH,
+    KEEL_FAULT_MEMORY
+};
+
+/* What a process does with the collectives that it calls before the loop. */
+enum keel_prologue {
+    KEEL_PROLOGUE_RECORD,  /* run them, and keep the results */
+    KEEL_PROLOGUE_REPLAY,  /* answer them from the record: the other ranks are in the loop */
+    KEEL_PROLOGUE_CONFIRM, /* run them, since all ranks start again, but give the recorded results */
+};
+
+/* Memory that the agent keeps for a rank across its processes. */
+enum keel_area { KEEL_AREA_SLOT0, KEEL_AREA_SLOT1, KEEL_AREA_RECORD, KEEL_AREAS };
+
+enum keel_store_op {
+    KEEL_STORE_SET,
+    KEEL_STORE_GET, /* number: whether the key exists */
+    KEEL_STORE_ADD, /* number in: the amount; out: the sum */
+    KEEL_STORE_APPEND,
+    KEEL_STORE_SWAP,   /* operand: the expected value, `number` bytes long, then the new one */
+    KEEL_STORE_DELETE, /* number: whether the key existed */
+    KEEL_STORE_COUNT,  /* number: how many keys there are */
+};
+
+struct keel_header {
+    uint32_t version;
+    uint32_t type;
+    uint32_t epoch;
+    int32_t code;
+    union {
+        struct {
+            int32_t rank, process;
+        } hello;
+        struct {
+            int32_t ranks, prologue;
+            uint8_t replacement;
+        } welcome;
+        struct {
+            uint64_t key, size, serial;
+            int32_t members;
+        } segment;
+        struct {
+            int32_t rank, which;
+            uint64_t size;    /* room to grant, for the caller's own areas */
+            uint8_t optional; /* a lack of memory is an answer, not the end of the job */
+        } area;
+        struct {
+            int32_t op;
+            int64_t number;
+        } store;
+        struct {
+            uint8_t replaceable; /* a process could take over from this one while the others live on */
+            uint8_t drifted;     /* the prologue gave other results than the first time */
+        } ready;
+        struct {
+            int32_t kind, culprits;
+        } fatal;
+        int64_t timeout_ns;
+        uint64_t step;
+        int32_t peer;
+    };
+};
+
+struct keel_message {
+    struct keel_header header;
+    void *payload; /* once received: allocated, and followed by a NUL that `size` leaves out */
+    size_t size;
+    int fd; /* or -1. Only beside a payload of up to 32 KiB. */
+};
+
+/* A message of this type with everything else empty. */
+struct keel_message keel_message_of(enum keel_message_type type, uint32_t epoch);
+
+int keel_message_send(int socket, const struct keel_message *message, struct keel_error *err);
+
+/* Returns KEEL_PENDING if a non-blocking socket has nothing, and KEEL_EENDED once the peer has closed.
+ * On success, free the message with keel_message_clear. */
+int keel_message_receive(int socket, struct keel_message *message, struct keel_error *err);
+void keel_message_clear(struct keel_message *message);
+
+const char *keel_fault_kind_name(enum keel_fault_kind kind);
