@@ -1,0 +1,7 @@
+pkg_check_modules(OPENMPI REQUIRED IMPORTED_TARGET ompi-c)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+# Compiled once, so that both libraries are timed by the very same code.
+add_library(allreduce_timer OBJECT programs/allreduce/main.c)
+keel_program(allreduce-keel programs/allreduce/keel.c allreduce_timer keel)
+keel_program(allreduce-openmpi programs/allreduce/mpi.c allreduce_timer PkgConfig::OPENMPI)

@@ -1,0 +1,48 @@
+#include "peer.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include <keel/keel.h>
+
+static struct keel_job *job;
+static struct keel_group *world;
+static struct keel_error err;
+
+static int must(int rc)
+{
+    if (rc < 0) {
+        fprintf(stderr, "allreduce: %s\n", err.text);
+        exit(1);
+    }
+    return rc;
+}
+
+void peer_join(int *rank, int *ranks)
+{
+    must(keel_join(&job, &err));
+    world = keel_world(job);
+    *rank = keel_rank(world);
+    *ranks = keel_size(world);
+}
+
+void peer_leave(void)
+{
+    keel_leave(job);
+}
+
+/* Before its loop a job records every result for replacements, which training's collectives never pay. */
+bool peer_next_step(uint64_t steps, uint64_t *step)
+{
+    return must(keel_next_step(job, 0, steps, step, &err)) == KEEL_OK;
+}
+
+void peer_barrier(void)
+{
+    must(keel_barrier(world, NULL, &err));
+}
+
+void peer_sum(const float *in, float *out, size_t count)
+{
+    must(keel_allreduce(world, in, out, count, KEEL_FLOAT32, KEEL_SUM, NULL, &err));
+}

@@ -1,0 +1,20 @@
+/* What the timer needs from a communication library. A failure ends the process. */
+#ifndef BENCH_PEER_H
+#define BENCH_PEER_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+void peer_join(int *rank, int *ranks);
+void peer_leave(void);
+
+/* Begin the next of `steps` steps, or return false after the last. */
+bool peer_next_step(uint64_t steps, uint64_t *step);
+
+void peer_barrier(void);
+
+/* In place if in equals out. */
+void peer_sum(const float *in, float *out, size_t count);
+
+#endif
