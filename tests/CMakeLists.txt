@@ -10,6 +10,6 @@ foreach(source ${unit_tests})
 endforeach()
 
 # What the Python tests run as ranks. These see the public interface only.
-foreach(name collectives)
+foreach(name collectives faulty)
   keel_program(${name} ${CMAKE_CURRENT_SOURCE_DIR}/programs/${name} keel Threads::Threads m)
 endforeach()

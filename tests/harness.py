@@ -13,13 +13,14 @@ KEEL = BUILD / "bin" / "keel"
 KEEL_TRAIN = BUILD / "bin" / "keel-train"
 PROGRAMS = BUILD / "tests"
 SCRIPTS = ROOT / "tests" / "programs"
-DEADLINE = 180
+DEADLINE = float(os.environ.get("TEST_DEADLINE", 180))
 
 
 def clean_environment(extra=None):
     """The caller's environment, less anything that Keel would take for a setting."""
     setting = re.compile(r"KEEL_|TTP_|PET_|MASTER_|RANK$|WORLD_SIZE$|PYTHON_EXEC$|OMP_NUM_THREADS$")
     kept = {name: value for name, value in os.environ.items() if not setting.match(name)}
+    kept["KEEL_LIBRARY"] = str(BUILD / "lib" / "libkeel.so.0")
     return kept | {name: str(value) for name, value in (extra or {}).items()}
 
 

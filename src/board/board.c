@@ -93,7 +93,7 @@ void keel_page_describe(const struct keel_page *page, char *text, size_t size)
     const struct keel_call *call = open_call(page);
     const char *inside = call ? ", inside " : "", *name = call ? keel_call_name(call->kind) : "";
     uint64_t step = page->step;
-    switch (page->phase) {
+    switch (atomic_load(&page->phase)) {
     case KEEL_PHASE_PROLOGUE:
         snprintf(text, size, "before any step%s%s", inside, name);
         break;

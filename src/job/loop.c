@@ -196,7 +196,7 @@ static int enter(struct keel_job *job, uint64_t first, uint64_t end, struct keel
 
 static int proceed(struct keel_job *job, uint64_t first, uint64_t end, struct keel_error *err)
 {
-    switch (job->loop.state) {
+    switch (atomic_load(&job->loop.state)) {
     case KEEL_LOOP_BEFORE:
         return enter(job, first, end, err);
     case KEEL_LOOP_IN_STEP:

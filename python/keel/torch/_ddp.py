@@ -10,6 +10,7 @@ import weakref
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
 
 from keel.torch._backend import backend_of
@@ -49,9 +50,9 @@ class Replica:
         names = ddp._build_debug_param_to_name_mapping(self.parameters)
         ddp._ddp_init_helper(self.parameters, self._sparse, names, ddp.static_graph)
         for hook, state in ddp._comm_hooks:
-            dist._register_comm_hook(ddp.reducer, state, hook)
+            c10d._register_comm_hook(ddp.reducer, state, hook)
         if hook_name.startswith("BuiltinCommHookType."):
-            ddp._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, hook_name.partition(".")[2]))
+            ddp._register_builtin_comm_hook(getattr(c10d.BuiltinCommHookType, hook_name.partition(".")[2]))
         if ddp.static_graph:
             ddp.static_graph = False
             ddp._set_static_graph()

@@ -1,5 +1,6 @@
 """All that must go back when a step is abandoned: the script's state, and what PyTorch keeps on the side."""
 
+import importlib
 import random
 import sys
 from collections.abc import Mapping
@@ -38,7 +39,7 @@ def _set_generators(saved: dict[str, Any]) -> None:
     torch.set_rng_state(saved["torch"])
     random.setstate(saved["python"])
     if saved["numpy"] is not None:
-        __import__("numpy.random").random.set_state(saved["numpy"])
+        importlib.import_module("numpy.random").set_state(saved["numpy"])
 
 
 def _undo_casts(optimizer: torch.optim.Optimizer, saved: Any) -> None:

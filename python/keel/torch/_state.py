@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import random
 import sys
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import torch
 
@@ -74,11 +74,11 @@ class State:
         self._originals = values
         vars(self).update(values)
 
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"State has no value {name!r}")
+    if TYPE_CHECKING:
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
+        def __getattr__(self, name: str) -> Any: ...
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]
@@ -91,14 +91,14 @@ class State:
 
     def state_dict(self) -> dict[str, Any]:
         values = dict(vars(self))
-        unbound = [name for name, value in self._originals.items() if values.get(name) is value]
-        return {"values": values, "original": unbound}
+        original = [name for name, value in self._originals.items() if values.get(name) is value]
+        return {"values": values, "original": original}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         values = dict(state_dict["values"])
         for name in state_dict["original"]:
-            if name in values and values[name] is not self._originals.get(name):
-                if _refill(self._originals.get(name), values[name]):
-                    values[name] = self._originals[name]
+            original = self._originals.get(name)
+            if name in values and values[name] is not original and _refill(original, values[name]):
+                values[name] = original
         vars(self).clear()
         vars(self).update(values)
