@@ -2,7 +2,8 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from typing import Any
+from datetime import timedelta
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -11,7 +12,7 @@ from torch._C import _distributed_c10d as c10d
 from keel import _job, _lib
 from keel._lib import Error
 from keel.torch._tensors import Buffer, reduction_of
-from keel.torch._work import Completer, Work, release_oldest
+from keel.torch._work import Lane, Work
 
 NAME = "keel"
 Tensors = list[torch.Tensor]
@@ -23,15 +24,22 @@ def _only(items: Sequence[Any]) -> Any:
     return items[0]
 
 
+def _last_of(works: list[Work], outputs: Tensors) -> Work:
+    """A group's collectives end in order, so the last stands for all."""
+    work = works[-1] if works else Work(None, [])
+    work.outputs = outputs
+    return work
+
+
 class Backend(c10d.Backend):
     def __init__(self, ranks: list[int]) -> None:
         job = _job.current()
         super().__init__(ranks.index(job.rank), len(ranks))
         self._rank, self._size = self.rank(), self.size()
         self._group = ctypes.c_void_p()
-        self._completer = Completer()
         members = (ctypes.c_int * len(ranks))(*ranks)
         _lib.call("keel_group_create", job.handle, members, len(ranks), ctypes.byref(self._group))
+        self._collectives, self._messages = Lane(ordered=True), Lane(ordered=False)
         self.answer_broadcast: Callable[[torch.Tensor], object] | None = None
         """While this is set, it gives broadcasts their results, and nothing is sent."""
 
@@ -42,21 +50,33 @@ class Backend(c10d.Backend):
     def options(self) -> c10d.Backend.Options:
         return c10d.Backend.Options(NAME)
 
-    def shutdown(self) -> None:
-        group, self._group = self._group, ctypes.c_void_p()
-        _lib.library().keel_group_destroy(group)
-        self._completer.stop()
+    def set_timeout(self, timeout: timedelta) -> None:
+        nanoseconds = min(int(timeout.total_seconds() * 1e9), 2**62)
+        _lib.library().keel_binding_set_timeout(_job.current().handle, nanoseconds)
 
-    abort = shutdown
+    def shutdown(self) -> None:
+        # The other ranks need this one's part in collectives that it has not waited for.
+        self._collectives.settle_operations()
+        self.abort()
+
+    def abort(self) -> None:
+        group, self._group = self._group, ctypes.c_void_p()
+        if group:
+            _lib.library().keel_group_destroy(group)
+            self._collectives.close()
+            self._messages.close()
 
     def _start(
         self, name: str, outputs: Tensors, source: Buffer | None, target: Buffer | None, *arguments: object
     ) -> Work:
-        _job.current()
-        release_oldest()
+        _job.current()  # Refuses a forked child.
+        if not self._group:
+            raise Error("this process group has been destroyed")
+        lane = self._messages if name in ("keel_send", "keel_recv") else self._collectives
+        lane.sweep()
         request = ctypes.c_void_p()
         _lib.call(name, self._group, *arguments, ctypes.byref(request))
-        return Work(request, outputs, (source, target), target.unpack if target else None, self._completer)
+        return Work(request, outputs, (source, target), target.unpack if target else None, lane)
 
     def _check_parts(self, whole: Buffer, part: Buffer, part_count: int, what: str) -> None:
         """The library trusts the sizes of its buffers."""
@@ -78,6 +98,9 @@ class Backend(c10d.Backend):
 
     def barrier(self, opts: c10d.BarrierOptions) -> Work:
         return self._start("keel_barrier", [], None, None)
+
+    def monitored_barrier(self, opts: c10d.BarrierOptions, wait_all_ranks: bool = False) -> None:
+        self.barrier(opts).wait(opts.timeout)
 
     def broadcast(self, tensors: Tensors, opts: c10d.BroadcastOptions) -> Work:
         if self.answer_broadcast:
@@ -108,6 +131,10 @@ class Backend(c10d.Backend):
             "keel_allgather", [output], part, whole, part.address, whole.address, part.count, part.type
         )
 
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: object) -> Work:
+        pairs = list(zip(outputs, inputs, strict=True))
+        return _last_of([self.all_gather_single(*pair, opts) for pair in pairs], outputs)
+
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: object) -> Work:
         part = Buffer([_only(inputs)], filled=True)
         whole = self._list_of_parts(_only(outputs), "all_gather", filled=False)
@@ -123,6 +150,12 @@ class Backend(c10d.Backend):
         self._check_equal_parts(whole, part, "reduce_scatter")
         arguments = whole.address, part.address, part.count, part.type, reduction_of(opts.reduceOp, input)
         return self._start("keel_reduce_scatter", [output], whole, part, *arguments)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: c10d.ReduceScatterOptions
+    ) -> Work:
+        pairs = list(zip(outputs, inputs, strict=True))
+        return _last_of([self.reduce_scatter_single(*pair, opts) for pair in pairs], outputs)
 
     def reduce_scatter(
         self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ReduceScatterOptions
@@ -144,6 +177,14 @@ class Backend(c10d.Backend):
         whole = self._at_root(outputs, part, "gather", filled=False) if opts.rootRank == self._rank else None
         arguments = part.address, whole and whole.address, part.count, part.type, opts.rootRank
         return self._start("keel_gather", outputs[0] if whole else [], part, whole, *arguments)
+
+    def gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: c10d.GatherOptions) -> Work:
+        part = Buffer([input], filled=True)
+        whole = Buffer([output], filled=False) if opts.rootRank == self._rank else None
+        if whole:
+            self._check_equal_parts(whole, part, "gather")
+        arguments = part.address, whole and whole.address, part.count, part.type, opts.rootRank
+        return self._start("keel_gather", [output], part, whole, *arguments)
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ScatterOptions) -> Work:
         part = Buffer([_only(outputs)], filled=False)
@@ -174,10 +215,8 @@ class Backend(c10d.Backend):
         opts: object,
     ) -> Work:
         shared = output.untyped_storage().data_ptr() == input.untyped_storage().data_ptr()
-        source, target = (
-            Buffer([input.clone() if shared else input], filled=True),
-            Buffer([output], filled=False),
-        )
+        source = Buffer([input.clone() if shared else input], filled=True)
+        target = Buffer([output], filled=False)
         return self._exchange(
             [output], source, target, self._split(input, input_rows), self._split(output, output_rows)
         )
@@ -197,6 +236,9 @@ class Backend(c10d.Backend):
         data = Buffer([_only(tensors)], filled=False)
         return self._start("keel_recv", tensors, None, data, data.address, data.count, data.type, peer, tag)
 
+    def recv_anysource(self, tensors: Tensors, tag: int) -> NoReturn:
+        raise Error("the keel backend cannot receive from whichever rank sends first; give `src`")
+
 
 def backend_of(group: dist.ProcessGroup) -> Backend | None:
     backend = group._get_backend(torch.device("cpu")) if torch.device("cpu") in group._device_types else None
@@ -211,11 +253,13 @@ def _create(group: Any, options: object) -> Backend:
             f"the script asks to be rank {group.group_rank} of {group.group_size}, "
             f"but is rank {job.rank} of {job.size}; start it with `keel run -n {group.group_size}`"
         )
-    _lib.library().keel_binding_set_timeout(job.handle, min(int(group.timeout.total_seconds() * 1e9), 2**62))
-    return Backend(ranks)
+    backend = Backend(ranks)
+    backend.set_timeout(group.timeout)
+    return backend
 
 
 def register() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
     # The board records every operation, so PyTorch need not spend time on doing that again.
-    getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(NAME)
+    recording: set[str] = getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set())
+    recording.add(NAME)

@@ -1,5 +1,6 @@
 """PyTorch's rendezvous store, held by the agent: one in rank 0 would die with it, and refuse replacements."""
 
+import collections
 import ctypes
 import enum
 import functools
@@ -12,10 +13,11 @@ from typing import Any
 from urllib.parse import parse_qs, urlparse
 
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from keel import _job, _lib
 
-Rendezvous = Iterator[tuple[dist.Store, int, int]]
+Rendezvous = Iterator[tuple[c10d.Store, int, int]]
 
 
 class _Op(enum.IntEnum):
@@ -27,6 +29,8 @@ def _bytes(value: str | bytes) -> bytes:
 
 
 def _ask(op: _Op, key: str, operand: bytes = b"", number: int = 0) -> tuple[int, bytes]:
+    if "\0" in key:
+        raise dist.DistStoreError(f"a store key cannot hold a NUL character, as {key!r} does")
     result, value, size = ctypes.c_int64(number), ctypes.c_void_p(), ctypes.c_size_t()
     outputs = map(ctypes.byref, (result, value, size))
     _lib.call("keel_binding_store", _job.current().handle, op, key.encode(), operand, len(operand), *outputs)
@@ -35,13 +39,14 @@ def _ask(op: _Op, key: str, operand: bytes = b"", number: int = 0) -> tuple[int,
     return result.value, data
 
 
-class AgentStore(dist.Store):
+class AgentStore(c10d.Store):
     def set(self, key: str, value: str | bytes) -> None:
         _ask(_Op.SET, key, _bytes(value))
 
     def get(self, key: str) -> bytes:
-        self.wait([key])
-        return _ask(_Op.GET, key)[1]
+        while not (found := _ask(_Op.GET, key))[0]:
+            self.wait([key])
+        return found[1]
 
     def add(self, key: str, value: int) -> int:
         return _ask(_Op.ADD, key, number=value)[0]
@@ -83,17 +88,23 @@ class AgentStore(dist.Store):
 
 # C++ holds on to the store, but not to the Python object that implements it.
 _agent_store = functools.cache(AgentStore)
+_meetings: collections.Counter[str] = collections.Counter()
+
+
+def _fresh_store(address: str) -> c10d.Store:
+    """Each rendezvous expects an empty store: Gloo would connect to the addresses that the last one left."""
+    _meetings[address] += 1
+    return c10d.PrefixStore(f"{address}/{_meetings[address]}", _agent_store())
 
 
 def _rendezvous(original: Callable[..., Rendezvous], url: str, **options: Any) -> Rendezvous:
-    asked = {
-        name: int(values[0]) for name, values in parse_qs(urlparse(url).query).items() if values[0].isdigit()
-    }
+    parts = urlparse(url)
+    asked = {name: int(values[0]) for name, values in parse_qs(parts.query).items() if values[0].isdigit()}
     if _job.has_agent():
         job = _job.current()
-        yield _agent_store(), asked.get("rank", job.rank), asked.get("world_size", job.size)
+        yield _fresh_store(parts.netloc), asked.get("rank", job.rank), asked.get("world_size", job.size)
     elif url.startswith("env:") and "RANK" not in os.environ and asked.get("world_size", 1) == 1:
-        yield dist.HashStore(), 0, 1
+        yield c10d.HashStore(), 0, 1
     else:
         yield from original(url, **options)
 

@@ -35,8 +35,8 @@ _REDUCTIONS = {
 }
 
 
-def reduction_of(op: dist.ReduceOp, tensor: torch.Tensor) -> int:
-    kind = op.op  # type: ignore[attr-defined]
+def reduction_of(op: dist.ReduceOp | dist.ReduceOp.RedOpType, tensor: torch.Tensor) -> int:
+    kind = op if isinstance(op, dist.ReduceOp.RedOpType) else op.op
     if kind not in _REDUCTIONS:
         raise Error(f"the keel backend has no reduction {kind.name}")
     real = tensor.dtype.to_real() if kind in (dist.ReduceOp.SUM, dist.ReduceOp.AVG) else tensor.dtype
@@ -85,5 +85,8 @@ class Buffer:
         return (ctypes.c_size_t * len(numels))(*(numel * self._scale for numel in numels))
 
     def unpack(self) -> None:
-        for tensor, part in self._pairs() if self._copied else ():
-            tensor.detach().copy_(part)
+        if self._copied:
+            # Any thread may get here, and only this mode may write to both parameters and inference tensors.
+            with torch.inference_mode():
+                for tensor, part in self._pairs():
+                    tensor.copy_(part)

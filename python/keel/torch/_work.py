@@ -1,6 +1,5 @@
 """An operation in progress, as torch.distributed and DistributedDataParallel expect one."""
 
-import contextlib
 import ctypes
 import math
 import queue
@@ -14,9 +13,6 @@ import torch.distributed as dist
 
 from keel import _lib
 
-# The library uses an operation's tensors until it ends, even if the script has dropped the Work.
-_unfinished: dict["Work", None] = {}
-
 
 class Work(dist.Work):
     def __init__(
@@ -25,20 +21,20 @@ class Work(dist.Work):
         outputs: list[torch.Tensor],
         buffers: object = None,
         unpack: Callable[[], object] | None = None,
-        completer: "Completer | None" = None,
+        lane: "Lane | None" = None,
     ) -> None:
         """`buffers` is kept alive until the operation ends; `unpack` then moves its result to `outputs`."""
         super().__init__()
         self._request = request
-        self._outputs = outputs
+        self.outputs = outputs
         self._buffers = buffers
         self._unpack = unpack
-        self._completer = completer
+        self._lane = lane
         self._error: _lib.Error | None = None
         self._future: torch.futures.Future[list[torch.Tensor]] | None = None
         self._waiting = threading.Lock()
-        if request:
-            _unfinished[self] = None
+        if lane:
+            lane.hold(self)
 
     def poll(self, timeout_ms: int) -> bool:
         """Whether the operation has ended, well or not."""
@@ -52,23 +48,26 @@ class Work(dist.Work):
             self._waiting.release()
 
     def _advance(self, timeout_ms: int) -> None:
-        # The library frees a request that has ended. If KeyboardInterrupt comes now, it must not be used again.
+        # The library frees a request that has ended, so after a KeyboardInterrupt it must not be used.
         request, self._request = self._request, None
         self._error = _lib.Error("the wait for this operation was interrupted")
         try:
-            ended = _lib.call("keel_wait", request, timeout_ms) != _lib.PENDING
-        except _lib.Error as error:
-            self._error = error.with_traceback(None)
-        else:
-            self._error = None
-            if not ended:
-                self._request = request
+            if _lib.call("keel_wait", request, timeout_ms) == _lib.PENDING:
+                self._request, self._error = request, None
                 return
-            if self._unpack:
-                with torch.no_grad():
-                    self._unpack()
+            self._deliver()
+            self._error = None
+        except RuntimeError as error:
+            self._error = _lib.Error(str(error), getattr(error, "code", _lib.EINVAL))
         self._buffers = self._unpack = None
-        del _unfinished[self]
+        if self._lane:
+            self._lane.release(self)
+
+    def _deliver(self) -> None:
+        if self._lane:
+            self._lane.settle_before(self)
+        if self._unpack:
+            self._unpack()
 
     def settle(self) -> None:
         while not self.poll(_lib.WAIT_SLICE_MS):
@@ -76,7 +75,7 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         deadline = time.monotonic() + timeout.total_seconds() if timeout else math.inf
-        while not self.poll(_lib.WAIT_SLICE_MS):
+        while not self.poll(math.ceil(min(_lib.WAIT_SLICE_MS, max(deadline - time.monotonic(), 0) * 1000))):
             if time.monotonic() >= deadline:
                 raise _lib.Error(f"the operation did not end within {timeout}")
         self.result()
@@ -92,66 +91,91 @@ class Work(dist.Work):
         return self._error
 
     def result(self) -> list[torch.Tensor]:
+        self.settle()
         if self._error:
             raise _lib.Error(str(self._error), self._error.code)
-        return self._outputs
+        return self.outputs
 
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
         if self._future is None:
             ended: torch.futures.Future[None] = torch.futures.Future()
             # C++ takes an exception set on a Python future for its value. One raised by a callback is safe.
             self._future = ended.then(lambda _: self.result())
-            if self._completer is None or self.poll(0):
+            if self._lane is None or self.poll(0):
                 ended.set_result(None)
             else:
-                self._completer.add(self, ended)
+                self._lane.complete_later(self, ended)
         return self._future
 
 
-class Completer:
-    """Completes one group's futures, in a thread that starts with the first: nobody else waits for them."""
+class Lane:
+    """One group's unfinished collectives, which end in order, or its unfinished messages, which need not."""
 
-    def __init__(self) -> None:
-        self._queue: queue.Queue[tuple[Work, torch.futures.Future[None]] | None] = queue.Queue()
+    def __init__(self, *, ordered: bool) -> None:
+        self._ordered = ordered
+        # The library uses an operation's tensors until it ends, even if the script has dropped the Work.
+        self._held: dict[Work, None] = {}
+        self._sweep_at = 1
+        self._futures: queue.Queue[tuple[Work, torch.futures.Future[None]] | None] = queue.Queue()
         self._thread: threading.Thread | None = None
+        _lanes.append(self)
 
-    def add(self, work: Work, ended: torch.futures.Future[None]) -> None:
+    def hold(self, work: Work) -> None:
+        self._held[work] = None
+
+    def release(self, work: Work) -> None:
+        del self._held[work]
+
+    def sweep(self) -> None:
+        """Let go of operations that have ended though nobody waited for them, at a constant cost a call."""
+        if len(self._held) >= self._sweep_at:
+            for work in list(self._held):
+                work.poll(0)
+            self._sweep_at = 2 * len(self._held) + 1
+
+    def settle_before(self, ended: Work) -> None:
+        """Scripts wait for the last collective, or for a barrier, and then read the earlier results."""
+        for work in list(self._held) if self._ordered else ():
+            if work is ended:
+                return
+            work.settle()
+
+    def settle_futures(self) -> None:
+        self._futures.join()
+
+    def settle_operations(self) -> None:
+        for work in list(self._held):
+            work.settle()
+
+    def complete_later(self, work: Work, ended: torch.futures.Future[None]) -> None:
+        """Nobody else waits for the operation behind a future, so a thread does, from the first on."""
         if self._thread is None:
-            self._thread = threading.Thread(target=self._run, name="keel-futures", daemon=True)
+            self._thread = threading.Thread(target=self._complete, name="keel-futures", daemon=True)
             self._thread.start()
-            _completers.append(self)
-        self._queue.put((work, ended))
+        self._futures.put((work, ended))
 
-    def _run(self) -> None:
-        while item := self._queue.get():
+    def _complete(self) -> None:
+        while item := self._futures.get():
             item[0].settle()
             item[1].set_result(None)
             del item
-            self._queue.task_done()
+            self._futures.task_done()
 
-    def join(self) -> None:
-        self._queue.join()
-
-    def stop(self) -> None:
+    def close(self) -> None:
+        """Call this once the group is destroyed, which has ended every operation."""
+        _lanes.remove(self)
+        self.settle_operations()
         if self._thread is not None:
-            _completers.remove(self)
-            self._queue.put(None)
+            self._futures.put(None)
             self._thread.join()
-            self._thread = None
 
 
-_completers: list[Completer] = []
-
-
-def release_oldest() -> None:
-    """Let go of an operation that has ended though nobody waited for it."""
-    with contextlib.suppress(StopIteration, RuntimeError):  # Another thread may change the dict.
-        next(iter(_unfinished)).poll(0)
+_lanes: list[Lane] = []
 
 
 def settle_all() -> None:
     """Wait until no operation, and no future's callback, can touch a tensor any more."""
-    for completer in list(_completers):
-        completer.join()
-    for work in list(_unfinished):
-        work.settle()
+    for lane in list(_lanes):
+        lane.settle_futures()
+    for lane in list(_lanes):
+        lane.settle_operations()

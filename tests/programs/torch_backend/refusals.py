@@ -1,0 +1,54 @@
+"""Calls that are wrong, or that the backend lacks, say so and leave the group usable."""
+
+import torch
+import torch.distributed as dist
+from inputs import RANK, RANKS, SIZE, refused
+from torch import zeros
+
+
+def check_wrong_sizes():
+    with refused(f"a rank's part has 2 elements, and all {SIZE} ranks' together have {2 * SIZE + 1}"):
+        dist.all_gather_single(zeros(2 * SIZE + 1), zeros(2))
+    with refused("all_gather: sizes do not fit"):
+        dist.all_gather([zeros(3) for _ in RANKS], zeros(2))
+    with refused("reduce_scatter: sizes do not fit"):
+        dist.reduce_scatter_single(zeros(3), zeros(2 * SIZE))
+    with refused("reduce_scatter: sizes do not fit"):
+        dist.reduce_scatter(zeros(3), [zeros(2) for _ in RANKS])
+    with refused("gather: sizes do not fit"):
+        dist.gather(zeros(2), [zeros(2 + rank) for rank in RANKS], RANK)
+    with refused("gather: sizes do not fit"):
+        dist.gather_single(zeros(2), zeros(SIZE), RANK)
+    with refused("scatter: sizes do not fit"):
+        dist.scatter(zeros(2), [zeros(1) for _ in RANKS], RANK)
+
+
+def check_wrong_lists_and_splits():
+    with refused(f"needs a tensor for each of {SIZE} ranks, not 1"):
+        dist.all_gather([zeros(2)], zeros(2))
+    with refused(f"needs a tensor for each of {SIZE} ranks, not 1"):
+        dist.all_to_all([zeros(2)], [zeros(2)])
+    with refused(f"{SIZE + 1} rows cannot be split"):
+        dist.all_to_all_single(zeros(SIZE + 1), zeros(SIZE + 1))
+    with refused(f"{SIZE} rows cannot be split"):
+        dist.all_to_all_single(zeros(SIZE), zeros(SIZE), [1] * SIZE, [2] * SIZE)
+
+
+def check_wrong_types():
+    with refused("one tensor is torch.float64 and another torch.float32"):
+        dist.all_gather_single(zeros(SIZE, dtype=torch.float64), zeros(1))
+    with refused("cannot take the SUM of torch.float8_e5m2"):
+        dist.all_reduce(zeros(1, dtype=torch.float8_e5m2))
+    with refused("float32"):
+        dist.all_reduce(zeros(1), dist.ReduceOp.BAND)
+
+
+def check_what_the_backend_lacks():
+    with refused("carries dense CPU tensors"):
+        dist.all_reduce(torch.eye(2).to_sparse())
+    with refused("has no reduction PREMUL_SUM"):
+        dist.all_reduce(zeros(1), dist._make_nccl_premul_sum(2.0))
+    with refused("give `src`"):
+        dist.recv(zeros(1))
+    with refused("does not support allgather_coalesced"):
+        dist.all_gather_coalesced([[zeros(1)] for _ in RANKS], [zeros(1)])
