@@ -1,0 +1,46 @@
+"""The training task of examples/ddp.py, which ddp_keel.py and ddp_gloo.py both run."""
+
+import hashlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+REPORT_EVERY = 25
+
+
+class Task:
+    def __init__(self, total: int) -> None:
+        torch.manual_seed(0)
+        self.total = total
+        self.teacher = torch.randn(64, 10)
+        layers = nn.Linear(64, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Dropout(0.1), nn.Linear(256, 10)
+        self.model = DistributedDataParallel(nn.Sequential(*layers))
+        self.opt = torch.optim.AdamW(self.model.parameters(), lr=3e-3)
+        self.sched = torch.optim.lr_scheduler.CosineAnnealingLR(self.opt, total)
+        self.state: dict[str, Any] = {"model": self.model, "opt": self.opt, "sched": self.sched}
+        torch.manual_seed(1 + dist.get_rank())
+
+    def _loss(self, samples: int) -> torch.Tensor:
+        inputs = torch.randn(samples, 64)
+        return nn.functional.cross_entropy(self.model(inputs), (inputs @ self.teacher).argmax(1))
+
+    def train(self, step: int) -> None:
+        self._loss(32).backward()
+        self.opt.step()
+        self.opt.zero_grad()
+        self.sched.step()
+        if dist.get_rank() == 0 and step % REPORT_EVERY == 0:
+            say(f"step {step} of {self.total}")
+
+    @torch.no_grad()
+    def print_result(self) -> None:
+        weights = hashlib.sha256(b"".join(p.numpy().tobytes() for p in self.model.parameters())).hexdigest()
+        say(f"rank {dist.get_rank()} step {self.total} loss {self._loss(1024):.6f} weights {weights[:16]}")
+
+
+def say(line: str) -> None:
+    """In one write, since torchrun's ranks share their output."""
+    print(f"{line}\n", end="", flush=True)

@@ -1,0 +1,143 @@
+"""Time from the kill of a rank to its detection and to the next finished step, against torchrun."""
+
+import json
+import math
+import os
+import re
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+import report
+from common import BENCH, Command, Failure, Job, Setup
+
+RANKS = 4
+PYTHON = BENCH.parent / ".venv/bin/python"
+FAULT_TARGET, TRAIN_TARGET, TORCHRUN_SHARE = 0.010, 0.100, 0.1
+# Steps between kills: enough that the job is back at its usual pace.
+TRAIN_GAP, DDP_GAP = 750, 50
+# Without the first, restarted ranks find stale keys in torchrun's store and fail to connect.
+TORCHRUN_ENV = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+Results = list[tuple[str, str]]
+
+
+@dataclass
+class Times:
+    fault: list[float] = field(default_factory=list)
+    recovered: list[float] = field(default_factory=list)
+
+
+def results_of(output: str) -> Results:
+    """Each rank's final loss and the hash of its weights."""
+    found = sorted(re.findall(r"^rank (\d+) step \d+ loss (\S+) weights (\w+)$", output, re.MULTILINE))
+    if len(found) != RANKS or len({weights for *_, weights in found}) != 1:
+        raise Failure(f"{RANKS} ranks should end with the same weights, but these did: {found}")
+    return [(loss, weights) for _, loss, weights in found]
+
+
+def events(job: Job, name: str) -> list[dict[str, Any]]:
+    return [event for event in map(json.loads, job.read("events").splitlines()) if event["event"] == name]
+
+
+def printed(job: Job, pattern: str) -> list[str]:
+    return re.findall(pattern, job.read("stdout"), re.MULTILINE)
+
+
+def nth(job: Job, index: int, find: Callable[[], list[Any]], what: str) -> Any:
+    return job.wait_for(lambda: next(iter(find()[index:]), None), what)
+
+
+def await_step(job: Job, step: int) -> None:
+    nth(job, 0, lambda: [n for n in printed(job, r"^step (\d+) of") if int(n) >= step], f"step {step}")
+
+
+def kill(pid: int) -> float:
+    moment = time.time()
+    try:
+        os.kill(pid, signal.SIGKILL)
+    except ProcessLookupError:
+        raise Failure(f"process {pid} ended before it could be killed") from None
+    return moment
+
+
+def kill_under_keel(job: Job, turn: int, times: Times) -> None:
+    victim = turn % RANKS
+    moment = kill({event["rank"]: event["pid"] for event in events(job, "started")}[victim])
+    recovered = nth(job, turn, lambda: events(job, "recovered"), "recovered event")
+    faults = events(job, "fault")[turn:]
+    if [fault["ranks"] for fault in faults] != [[victim]]:
+        raise job.failure(f"reported {faults} for the kill of rank {victim}")
+    times.fault.append(faults[0]["time"] - moment)
+    times.recovered.append(recovered["time"] - moment)
+
+
+def kill_under_torchrun(job: Job, turn: int) -> float:
+    moment = kill(int(printed(job, rf"^rank {turn % RANKS} pid (\d+)$")[-1]))
+    return float(nth(job, turn, lambda: printed(job, r"^resumed at (\S+)$"), "resumed step")) - moment
+
+
+def steps_for(setup: Setup, gap: int) -> int:
+    return gap * (setup.rounds + 2)
+
+
+def measure_keel(setup: Setup, program: Command, gap: int) -> tuple[Times, Results]:
+    flags: Command = ["--events", "events", "--max-restarts", setup.rounds, "--python", PYTHON]
+    command = setup.keel_run(RANKS, *flags, *program, steps_for(setup, gap))
+    env = {"KEEL_LIBRARY": str(setup.built("lib/libkeel.so.0"))}
+    unbroken, times = results_of(setup.run(command, env)), Times()
+    with setup.start(command, env) as job:
+        for turn in range(setup.rounds):
+            await_step(job, gap * (turn + 1))
+            kill_under_keel(job, turn, times)
+        if (broken := results_of(job.finish())) != unbroken:
+            raise job.failure(f"ended with {broken} after kills, and with {unbroken} without")
+    return times, unbroken
+
+
+def measure_torchrun(setup: Setup, unbroken: Results) -> list[float]:
+    command: Command = [
+        *(PYTHON, "-m", "torch.distributed.run", "--nproc-per-node", RANKS, "--max-restarts", setup.rounds),
+        *("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"),
+        *(BENCH / "programs/ddp_gloo.py", steps_for(setup, DDP_GAP)),
+    ]
+    seconds = []
+    with setup.start(command, TORCHRUN_ENV) as job:
+        for turn in range(setup.rounds):
+            await_step(job, DDP_GAP * (turn + 1))
+            seconds.append(kill_under_torchrun(job, turn))
+        results = results_of(job.finish())
+    # Gloo's sums depend on DDP's buckets, which a restart lays out anew, so only rounding may differ.
+    for (loss, _), (expected, _) in zip(results, unbroken, strict=True):
+        if not math.isclose(float(loss), float(expected), rel_tol=1e-3):
+            raise Failure(f"a rank's loss ended at {loss} under torchrun, and at {expected} under Keel")
+    return seconds
+
+
+def row(name: str, samples: list[float], target: float | None = None) -> list[str]:
+    judged = [report.duration(target), report.verdict(median(samples) <= target)] if target else ["", ""]
+    return [name, report.timing(samples), report.duration(max(samples)), *judged]
+
+
+def section(setup: Setup) -> bool:
+    if not PYTHON.exists():
+        raise Failure(f"{PYTHON} is missing; `make python` installs it")
+    keel_train: Command = [setup.built("bin/keel-train"), BENCH.parent / "LICENSE", "--steps"]
+    train, _ = measure_keel(setup, keel_train, TRAIN_GAP)
+    ddp, unbroken = measure_keel(setup, [BENCH / "programs/ddp_keel.py"], DDP_GAP)
+    torchrun = measure_torchrun(setup, unbroken)
+    figures = [
+        ("keel-train: fault event", train.fault, FAULT_TARGET),
+        ("keel-train: recovered event", train.recovered, TRAIN_TARGET),
+        ("DDP on Keel: fault event", ddp.fault, FAULT_TARGET),
+        ("DDP on Keel: recovered event", ddp.recovered, TORCHRUN_SHARE * median(torchrun)),
+    ]
+    rows = [*(row(*figure) for figure in figures), row("DDP on torchrun and Gloo: next step", torchrun)]
+    title = f"Recovery on {RANKS} ranks, {setup.rounds} kills each"
+    report.table(title, ["from SIGKILL to", "median", "longest", "target", ""], rows)
+    print(f"  torchrun's time over Keel's: {median(torchrun) / median(ddp.recovered):.1f}")
+    print("  Keel's runs ended with an unbroken run's weights, and torchrun's with its loss to 0.1%.")
+    return all(median(samples) <= target for _, samples, target in figures)
