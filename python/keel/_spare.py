@@ -5,6 +5,7 @@ The agent's side is src/agent/spare.c.
 """
 
 import atexit
+import contextlib
 import fcntl
 import gc
 import importlib
@@ -15,31 +16,46 @@ import signal
 import socket
 import sys
 import types
+from collections.abc import Iterator
 from pathlib import Path
 
 from keel import _lib, _survey
 
 
-def _warm_torch() -> None:
-    import torch
-
-    import keel.torch  # noqa: F401
-
-    # The first optimizer imports the compiler, which takes longer than torch itself. Nothing here may start
-    # a thread pool or ask for a GPU: neither survives a fork.
-    torch.optim.AdamW([torch.zeros(1, requires_grad=True)])
-
-
-def _warm(survey: _survey.Survey, preload: list[str]) -> bool:
+@contextlib.contextmanager
+def _early_variables(survey: _survey.Survey) -> Iterator[None]:
+    """Set them for the imports only. The script will set them itself, and may look at them first."""
+    before = {name: os.environ.get(name) for name, _, _ in survey.variables}
     for name, value, overrides in survey.variables:
         if overrides or name not in os.environ:
             os.environ[name] = value
-    try:
+    yield
+    for name, old in before.items():
+        if old is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = old
+
+
+def _import(survey: _survey.Survey, preload: list[str]) -> None:
+    # keel.torch patches PyTorch, which a script that does not ask for it must find as it is.
+    if survey.imports("keel.torch"):
         _lib.library()
-        if "torch" in survey.packages:
-            _warm_torch()
-        for module in preload:
-            importlib.import_module(module)
+        importlib.import_module("keel.torch")
+    if survey.imports("keel.torch") or survey.imports("torch"):
+        import torch
+
+        # The first optimizer imports the compiler, which takes longer than torch itself. Nothing here may
+        # start a thread pool or ask for a GPU: neither survives a fork.
+        torch.optim.AdamW([torch.zeros(1, requires_grad=True)])
+    for module in preload:
+        importlib.import_module(module)
+
+
+def _warm(survey: _survey.Survey, preload: list[str]) -> bool:
+    try:
+        with _early_variables(survey):
+            _import(survey, preload)
     except Exception as error:
         print(f"keel: no warm spare, so recoveries will be slow: {error!r}", file=sys.stderr)
         return False
@@ -50,41 +66,42 @@ def _warm(survey: _survey.Survey, preload: list[str]) -> bool:
     return True
 
 
-def _fork_rank(agent: socket.socket, loops: bool) -> bool:
-    """Returns True in the new rank. Its parent exits at once, which makes it the agent's own child."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    if go_between := os.fork():
-        if os.waitpid(go_between, 0)[1] != 0:
-            os._exit(1)
-        return False
+def _fork_and_report(agent: socket.socket, loops: bool) -> None:
+    """Returns in the new rank. Its parent exits at once, which makes it the agent's own child."""
     try:
         if (rank := os.fork()) == 0:
-            return True
+            return
         agent.send(f"{rank} {loops:d}".encode())
     except OSError:
         os._exit(1)
     os._exit(0)
 
 
-def _tie_to_agent(lifeline: int) -> None:
-    """Have the kernel kill this process group when the agent's end of the pipe closes."""
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
-    try:
-        os.read(lifeline, 1)
-    except BlockingIOError:
-        return
-    os._exit(1)
+def _fork_rank(agent: socket.socket, loops: bool) -> bool:
+    """Returns True in the new rank, once the agent has adopted it and been told so."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    adopted, waiting = os.pipe()
+    go_between = os.fork()
+    if go_between and os.waitpid(go_between, 0)[1] != 0:
+        os.killpg(0, signal.SIGKILL)  # A rank that the agent may not know of must not run.
+    if not go_between:
+        _fork_and_report(agent, loops)
+    os.close(waiting)
+    if not go_between:
+        os.read(adopted, 1)
+    os.close(adopted)
+    return not go_between
 
 
-def _become_rank(variables: bytes, stdout: int, stderr: int, lifeline: int) -> None:
+def _become_rank(variables: bytes, stdout: int, stderr: int, *lifeline: int) -> None:
     os.setsid()
-    _tie_to_agent(lifeline)
-    for source, target in (stdout, 1), (stderr, 2):
-        os.dup2(source, target)
-        os.close(source)
+    for end in lifeline:  # as tie_to_agent does in src/agent/spawn.c
+        fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+    os.dup2(stdout, 1)
+    os.dup2(stderr, 2)
     for variable in variables.split(b"\0")[:-1]:
         name, _, value = variable.partition(b"=")
         os.environb[name] = value
@@ -97,54 +114,71 @@ def _become_rank(variables: bytes, stdout: int, stderr: int, lifeline: int) -> N
 
 def _serve(agent: socket.socket, loops: bool) -> None:
     """Returns in each new rank, and never in the spare."""
-    while True:
-        variables, fds, _, _ = socket.recv_fds(agent, 4096, 3)
+    is_rank = False
+    while not is_rank:
+        variables, fds, _, _ = socket.recv_fds(agent, 4096, 4)
         if not variables:
             os._exit(0)
-        if _fork_rank(agent, loops):
-            agent.close()
+        if is_rank := _fork_rank(agent, loops):
             _become_rank(variables, *fds)
-            return
         for fd in fds:
             os.close(fd)
 
 
 def _run(words: list[str]) -> None:
-    """Run the script as `python` would. Unlike runpy.run_path, this leaves its module in place for atexit."""
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    """Run the script as `python` would, in the one __main__: multiprocessing holds on to that module."""
+    names = vars(sys.modules["__main__"])
+    for name in [name for name in names if not name.startswith("__")]:
+        del names[name]
     if words[0] == "-m":
-        sys.argv = [words[0], *words[2:]]
         runpy._run_module_as_main(words[1])  # type: ignore[attr-defined]
         return
-    sys.argv = words
-    main.__file__ = path = os.path.abspath(words[0])
-    main.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
-    vars(main).update(__builtins__=sys.modules["builtins"], __cached__=None)
-    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+    path = os.path.join(os.getcwd(), words[0])
+    loader = importlib.machinery.SourceFileLoader("__main__", path)
+    names.update(__file__=path, __cached__=None, __loader__=loader)
+    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), names)
 
 
-def _report(error: BaseException) -> None:
-    """Print a traceback that begins in the script."""
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename == __file__:
-        frames = frames.tb_next
-    sys.excepthook(type(error), error.with_traceback(frames), frames)
+def _hide_own_frames() -> None:
+    """Have the traceback of the exception that is ending this process begin in the script."""
+    hook = sys.excepthook
+
+    def report(kind: type[BaseException], error: BaseException, frames: types.TracebackType | None) -> None:
+        while frames and frames.tb_frame.f_code.co_filename in ("<string>", __file__):
+            frames = frames.tb_next
+        sys.excepthook = hook
+        hook(kind, error.with_traceback(frames), frames)
+
+    sys.excepthook = report
+
+
+def _pose_as_script(words: list[str]) -> None:
+    is_module = words[0] == "-m"
+    interpreter = sys.orig_argv[: -len(sys.argv) - 1]
+    sys.orig_argv[:] = [*interpreter, *words]
+    sys.argv[:] = [words[0], *words[2:]] if is_module else words
+    if not sys.flags.safe_path:
+        sys.path.insert(0, os.getcwd() if is_module else str(Path(words[0]).resolve().parent))
 
 
 def main() -> None:
     number, preload_list, *words = sys.argv[1:]
     preload = [name.strip() for name in preload_list.split(",") if name.strip()]
     is_module = words[0] == "-m"
-    if not is_module and not os.path.isfile(words[0]):
+    if not is_module and (not os.path.isfile(words[0]) or words[0].endswith((".pyc", ".pyz", ".zip"))):
         return
-    if not sys.flags.safe_path:
-        sys.path.insert(0, os.getcwd() if is_module else str(Path(words[0]).resolve().parent))
-    survey = _survey.of_module(words[1]) if is_module else _survey.of_script(Path(os.path.abspath(words[0])))
-    if not ("keel" in survey.packages or preload) or not _warm(survey, preload):
+    _pose_as_script(words)
+    survey = _survey.of_module(words[1]) if is_module else _survey.of_script(Path(words[0]).absolute())
+    if not (survey.imports("keel") or preload) or not _warm(survey, preload):
         return
-    _serve(socket.socket(fileno=int(number)), survey.loops)
+    # A rank keeps the socket until it has left the spare's process group: the agent kills that group
+    # when the socket closes.
+    with socket.socket(fileno=int(number)) as agent:
+        _serve(agent, survey.loops)
     try:
         _run(words)
-    except Exception as error:
-        _report(error)
-        sys.exit(1)
+    except SystemExit:
+        raise
+    except BaseException:
+        _hide_own_frames()
+        raise

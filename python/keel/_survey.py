@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import functools
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -12,19 +13,22 @@ _MOST_FILES = 200
 
 @dataclasses.dataclass
 class Survey:
-    packages: set[str] = dataclasses.field(default_factory=set)
-    """The top-level packages that it, or a module beside it, imports."""
+    names: set[str] = dataclasses.field(default_factory=set)
+    """The dotted names that it, or a module beside it, imports."""
     loops: bool = False
     """Whether it calls `keel.torch.steps`."""
     variables: list[tuple[str, str, bool]] = dataclasses.field(default_factory=list)
     """What it puts in os.environ before it imports PyTorch: name, value, and whether that overrides."""
+
+    def imports(self, module: str) -> bool:
+        return any(f"{name}.".startswith(f"{module}.") for name in self.names)
 
 
 def _parse(path: Path) -> ast.Module | None:
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(path.read_bytes())
-    except (OSError, SyntaxError, ValueError):
+    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
         return None  # Running the script will say what is wrong.
 
 
@@ -44,7 +48,8 @@ def _files_of(module: str, root: Path) -> list[Path]:
     """The files under `root` that importing a dotted name runs, outermost first."""
     parts = module.split(".")
     stems = [root.joinpath(*parts[:length]) for length in range(1, len(parts) + 1)]
-    return [path for stem in stems for path in (stem / "__init__.py", Path(f"{stem}.py")) if path.is_file()]
+    paths = (path for stem in stems for path in (stem / "__init__.py", Path(f"{stem}.py")))
+    return list(filter(os.path.isfile, paths))  # Path.is_file raises if it may not look.
 
 
 def _calls_steps(tree: ast.AST) -> bool:
@@ -78,9 +83,9 @@ def _survey(first: list[Path], root: Path) -> Survey:
         if (tree := _parse(path)) is None:
             continue
         imports = _imports(tree)
-        packages = {name.partition(".")[0] for level, name in imports if level == 0}
-        survey.packages |= packages
-        survey.loops |= "keel" in packages and _calls_steps(tree)
+        own = Survey({name for level, name in imports if level == 0})
+        survey.names |= own.names
+        survey.loops |= own.imports("keel") and _calls_steps(tree)
         if path == first[-1]:
             survey.variables = _early_variables(tree)
         for level, name in imports:

@@ -11,7 +11,7 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-#include "base/clock.h"
+#include "agent/leftovers.h"
 #include "base/error.h"
 #include "base/memfd.h"
 #include "wire/socket.h"
@@ -100,8 +100,8 @@ static int open_event_loop(struct keel_agent *agent, struct keel_error *err)
         int fd; /* or -1 for a timer */
         event_callback_fn callback;
     } table[] = {
-        {&agent->signals, agent->signal_fd, keel_ending_on_signal},
-        {&agent->accepting, agent->listener, keel_requests_on_accept},
+        {&agent->signals, agent->signal_fd, keel_signals_on_signal},
+        {&agent->accepting, agent->listener, keel_connections_on_accept},
         {&agent->deaths, agent->death_pipe[0], keel_deaths_on_mutex},
         {&agent->recovery_timer, -1, keel_decide_on_timer},
         {&agent->bystander_timer, -1, keel_deaths_on_bystander_timer},
@@ -130,8 +130,8 @@ static int set_up(struct keel_agent *agent, struct keel_error *err)
         !(agent->store = keel_store_create()))
         return keel_fail_nomem(err);
     for (int rank = 0; rank < agent->size; rank++)
-        agent->ranks[rank].lifeline = -1;
-    int rc = keel_ending_catch_signals(agent, err);
+        agent->ranks[rank].finished = KEEL_NO_PIPES;
+    int rc = keel_signals_catch(agent, err);
     if (rc != KEEL_OK || (rc = keel_environment_set_up(agent, err)) != KEEL_OK ||
         (rc = keel_memory_create(agent->size, config->memory_limit, &agent->memory, err)) != KEEL_OK ||
         (rc = keel_socket_listen(agent->socket_name, &agent->listener, err)) != KEEL_OK ||
@@ -151,12 +151,12 @@ static void supervise(struct keel_agent *agent)
         continue;
     keel_spare_stop(agent);
     keel_output_await_ends(agent->output, 200 * KEEL_MS);
-    keel_ending_sweep();
+    keel_leftovers_sweep(KEEL_TIME_TO_DIE);
 }
 
 static void show_last_output(struct keel_agent *agent, int rank)
 {
-    char tail[KEEL_TAIL_SIZE];
+    char tail[KEEL_TAIL_SIZE], quoted[KEEL_TAIL_SIZE + 8];
     keel_output_catch_up(agent->output, KEEL_SECOND);
     keel_output_tail(agent->output, rank, agent->ranks[rank].last_id, tail);
     size_t start = strlen(tail);
@@ -167,9 +167,8 @@ static void show_last_output(struct keel_agent *agent, int rank)
     keel_agent_say(agent, KEEL_INFO, "the last output of rank %d, from %s/rank-%d.%d.log:", rank,
                    agent->job_dir_path, rank, agent->ranks[rank].starts - 1);
     for (char *rest = tail + start, *line; (line = strsep(&rest, "\n")) && (rest || *line);) {
-        keel_output_say(agent->output, "  | ");
-        keel_output_say(agent->output, line);
-        keel_output_say(agent->output, "\n");
+        snprintf(quoted, sizeof quoted, "  | %s\n", line);
+        keel_output_say(agent->output, quoted);
     }
 }
 
@@ -177,7 +176,7 @@ static void tear_down(struct keel_agent *agent)
 {
     struct event *events[] = {agent->signals,        agent->accepting,       agent->deaths,
                               agent->recovery_timer, agent->bystander_timer, agent->kill_timer};
-    keel_requests_close_all(agent);
+    keel_connections_close_all(agent);
     for (size_t i = 0; i < KEEL_COUNT_OF(events); i++)
         if (events[i])
             event_free(events[i]);
@@ -196,9 +195,9 @@ static void tear_down(struct keel_agent *agent)
     free(agent->ranks);
     free(agent->job_dir_path);
     keel_log_close();
-    /* Nothing is left to clean up, so a signal may end the wait for a reader that never reads. */
-    keel_ending_release_signals();
-    keel_output_stop(agent->output);
+    /* Nothing is left to clean up, so a signal may end the wait for a slow reader. */
+    keel_signals_release();
+    keel_output_stop(agent->output, agent->config->shutdown_timeout_ns);
 }
 
 int keel_agent_run(struct keel_config *config, char **command)
@@ -209,7 +208,7 @@ int keel_agent_run(struct keel_config *config, char **command)
                                .job_dir = -1,
                                .signal_fd = -1,
                                .listener = -1,
-                               .spare = {.socket = -1, .lifeline = -1},
+                               .spare = {.socket = -1, .pipes = KEEL_NO_PIPES},
                                .culprit = -1};
     fill_standard_descriptors();
     name_job(&agent);

@@ -117,8 +117,6 @@ static int build_argv(struct keel_command *command, const struct keel_config *co
     char **next = command->argv = calloc(count + 3, sizeof *command->argv);
     if (!next)
         return keel_fail_nomem(err);
-    if (config->module && config->no_python)
-        return keel_fail(err, KEEL_EINVAL, "--module and --no-python cannot be used together");
     if (config->module || (!config->no_python && ends_with(words[0], ".py"))) {
         if (!(*next++ = command->python = choose_python(config)))
             return keel_fail_nomem(err);

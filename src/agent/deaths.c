@@ -10,11 +10,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "base/clock.h"
+#include "agent/leftovers.h"
+#include "agent/thread.h"
 
 /* How long a bystander's death is held back for the rank that it lost to finish dying. */
 #define CULPRIT_LAG (3 * KEEL_SECOND)
-#define WATCHER_STACK (256 * KEEL_KIB)
 
 struct watch {
     struct keel_page *page;
@@ -25,10 +25,19 @@ struct watch {
     pid_t holder;
 };
 
+/* By its number in proc(5). The second field, the name, may hold spaces. */
+static long stat_field(const char *stat, int number)
+{
+    const char *field = strrchr(stat, ')');
+    for (int i = 2; field && i < number; i++)
+        field = strchr(field + 1, ' ');
+    return field ? strtol(field, NULL, 10) : 0;
+}
+
 /* The status that a dying process will be reaped with; 0 also if it is not dying, or that cannot be read. */
 static int status_to_come(pid_t pid)
 {
-    enum { FIELDS_FROM_STATE_TO_EXIT_CODE = 49 };
+    enum { FLAGS = 9, EXIT_CODE = 52, PF_EXITING = 4 };
     char path[40], text[2048];
     snprintf(path, sizeof path, "/proc/%d/stat", (int)pid);
     FILE *file = fopen(path, "re");
@@ -36,10 +45,8 @@ static int status_to_come(pid_t pid)
     if (file)
         fclose(file);
     text[size] = '\0';
-    const char *field = strrchr(text, ')');
-    for (int i = 0; field && i <= FIELDS_FROM_STATE_TO_EXIT_CODE; i++)
-        field = strchr(field + 1, ' ');
-    return field ? (int)strtol(field, NULL, 10) : 0;
+    /* A process that is only stopped has an exit code too: the signal. */
+    return stat_field(text, FLAGS) & PF_EXITING ? (int)stat_field(text, EXIT_CODE) : 0;
 }
 
 static void *await_release(void *context)
@@ -59,18 +66,15 @@ static void *await_release(void *context)
 void keel_deaths_watch(struct keel_agent *agent, struct keel_process *process, pid_t holder)
 {
     struct watch *watch = holder == process->pid ? malloc(sizeof *watch) : NULL;
-    pthread_attr_t attributes;
     pthread_t thread;
     if (!watch)
         return;
     *watch =
         (struct watch){&agent->board->pages[process->rank], agent->death_pipe[1], {process->id, 0}, holder};
-    pthread_attr_init(&attributes);
-    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    pthread_attr_setstacksize(&attributes, WATCHER_STACK);
-    if (pthread_create(&thread, &attributes, await_release, watch) != 0)
+    if (keel_thread_start(&thread, await_release, watch))
+        pthread_detach(thread);
+    else
         free(watch);
-    pthread_attr_destroy(&attributes);
 }
 
 /* Whether the process's last words say that a peer went away, as Gloo, NCCL and PyTorch's store put it. */
@@ -80,7 +84,7 @@ static bool lost_a_peer(struct keel_agent *agent, const struct keel_process *pro
                                              "Connection was likely closed", "remote process exited",
                                              "Broken pipe"};
     char tail[KEEL_TAIL_SIZE];
-    keel_output_catch_up(agent->output, 50 * KEEL_MS);
+    keel_output_catch_up(agent->output, KEEL_SECOND);
     keel_output_tail(agent->output, process->rank, process->id, tail);
     for (size_t i = 0; i < KEEL_COUNT_OF(complaints); i++)
         if (strstr(tail, complaints[i]))
@@ -125,7 +129,7 @@ static void on_end(struct keel_agent *agent, struct keel_process *process, int s
         return;
     process->status = status;
     /* What it said before it died comes first, and may well retire it. */
-    keel_requests_drain(agent);
+    keel_connections_drain(agent);
     if (process->retired)
         return;
     if (!may_be_bystander(agent, process)) {
@@ -164,20 +168,30 @@ static struct keel_process *process_by_pid(const struct keel_agent *agent, pid_t
     return process;
 }
 
-void keel_deaths_reap(struct keel_agent *agent)
+/* Returns whether there was such a child. */
+static bool reap_one(struct keel_agent *agent, idtype_t which, pid_t pid)
 {
-    for (siginfo_t child = {0}; waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT) == 0 && child.si_pid;
-         child.si_pid = 0) {
-        /* The child may be a rank whose birth the warm spare has only just reported. */
-        keel_spare_listen(agent);
-        struct keel_process *process = process_by_pid(agent, child.si_pid);
-        int status = 0;
-        if (process && (child.si_code != CLD_EXITED || child.si_status != 0))
-            kill(-child.si_pid, SIGKILL);
-        waitpid(child.si_pid, &status, 0);
-        if (process) {
-            process->reaped = true;
-            on_end(agent, process, status);
-        }
+    siginfo_t child = {0};
+    int status = 0;
+    if (waitid(which, (id_t)pid, &child, WEXITED | WNOHANG | WNOWAIT) < 0 || !child.si_pid)
+        return false;
+    /* The child may be a rank whose birth the warm spare has only just reported. */
+    keel_spare_listen(agent);
+    struct keel_process *process = process_by_pid(agent, child.si_pid);
+    if (process && !agent->ending && (child.si_code != CLD_EXITED || child.si_status != 0))
+        keel_leftovers_kill_session(child.si_pid);
+    waitpid(child.si_pid, &status, 0);
+    if (process) {
+        process->reaped = true;
+        on_end(agent, process, status);
     }
+    return true;
+}
+
+/* The kernel hands out ended children in the order of their birth, which could put a bystander first. */
+void keel_deaths_reap(struct keel_agent *agent, pid_t first)
+{
+    reap_one(agent, P_PID, first);
+    while (reap_one(agent, P_ALL, 0))
+        continue;
 }

@@ -7,11 +7,7 @@
 #include <string.h>
 #include <sys/wait.h>
 
-#include "base/clock.h"
 #include "base/text.h"
-
-/* The old ranks may hold ports and devices, so a restart waits for them, but not if they cannot die. */
-#define RESTART_PATIENCE (10 * KEEL_SECOND)
 
 static void report_fault(struct keel_agent *agent, enum keel_fault_kind kind, const int *ranks, int count,
                          const char *message)
@@ -39,21 +35,34 @@ static void report_wedged(struct keel_agent *agent)
     }
 }
 
+/* Talk of steps and loops means nothing to a program that knows nothing of Keel. */
+static bool any_joined(const struct keel_agent *agent)
+{
+    for (int rank = 0; rank < agent->size; rank++)
+        if (agent->board->pages[rank].phase != KEEL_PHASE_STARTING)
+            return true;
+    return false;
+}
+
 static void restart(struct keel_agent *agent, enum keel_restart why)
 {
     static const char *const reasons[] = {
         [KEEL_RESTART_OUTSIDE_LOOP] = "not all of them are in the loop",
-        [KEEL_RESTART_IRREPLACEABLE] = "the job has a process group that is not Keel's, or its collectives "
-                                       "before the loop exceed --record-limit",
+        [KEEL_RESTART_IRREPLACEABLE] = ("the job has a process group that is not Keel's, or its collectives "
+                                        "before the loop exceed --record-limit"),
         [KEEL_RESTART_DIFFERS] = "the code before the loop took another path",
         [KEEL_RESTART_WEDGED] = "a survivor is stuck",
     };
     if (why == KEEL_RESTART_WEDGED)
         report_wedged(agent);
-    keel_agent_say(agent, KEEL_WARNING, "starting all ranks again, since %s", reasons[why]);
+    if (any_joined(agent))
+        keel_agent_say(agent, KEEL_WARNING, "starting all ranks again, since %s", reasons[why]);
+    else
+        keel_agent_say(agent, KEEL_WARNING, "starting all ranks again");
     keel_ranks_retire(agent);
     agent->restart_pending = true;
-    keel_timer_set(agent->kill_timer, RESTART_PATIENCE);
+    /* The old ranks may hold ports and devices, so a restart waits for them, but not if they cannot die. */
+    keel_timer_set(agent->kill_timer, KEEL_TIME_TO_DIE);
 }
 
 /* A rank that got further may hold a newer generation, and the steps to come need not repeat it. */
@@ -78,11 +87,12 @@ static void report_running(struct keel_agent *agent, uint64_t step)
 static void report_recovered(struct keel_agent *agent, const struct keel_recovered *recovery)
 {
     char took[32];
-    keel_events_write(
-        agent->events, "recovered",
-        json_pack("{s:s, s:I, s:f, s:b, s:I}", "strategy", recovery->restarted ? "restart" : "replace",
-                  "step", (json_int_t)recovery->step, "seconds", (double)(recovery->took_ns / KEEL_US) / 1e6,
-                  "exact", recovery->exact, "steps_repeated", (json_int_t)recovery->steps_repeated));
+    int64_t took_us = recovery->took_ns / KEEL_US;
+    keel_events_write(agent->events, "recovered",
+                      json_pack("{s:s, s:I, s:f, s:b, s:I}", "strategy",
+                                recovery->restarted ? "restart" : "replace", "step",
+                                (json_int_t)recovery->step, "seconds", (double)took_us / 1e6, "exact",
+                                recovery->exact, "steps_repeated", (json_int_t)recovery->steps_repeated));
     keel_agent_say(agent, recovery->exact ? KEEL_INFO : KEEL_WARNING,
                    "recovered in %s at step %" PRIu64 ", with %" PRIu64 " step%s repeated%s",
                    keel_format_duration(took, recovery->took_ns), recovery->step, recovery->steps_repeated,

@@ -11,22 +11,37 @@
 #include "agent/memory.h"
 #include "agent/output.h"
 #include "agent/store.h"
+#include "base/clock.h"
 #include "control/recovery.h"
 
-/* The descriptors that a process is born with. */
-enum { KEEL_CHILD_STDOUT, KEEL_CHILD_STDERR, KEEL_CHILD_LIFELINE, KEEL_CHILD_FDS };
+/* A process in an uninterruptible wait outlasts SIGKILL. It is not waited for longer than this. */
+#define KEEL_TIME_TO_DIE (10 * KEEL_SECOND)
 
-struct keel_connection;
+/* The descriptors that a process is born with. */
+struct keel_pipes {
+    int output[2];   /* its standard output and error, until it has been born */
+    int lifeline[2]; /* when this closes, as it does if the agent is killed, the kernel kills its group */
+};
+
+#define KEEL_NO_PIPES ((struct keel_pipes){{-1, -1}, {-1, -1}})
+
+struct keel_connection {
+    struct keel_connection *next;
+    struct keel_agent *agent;
+    struct event *readable;
+    int socket;
+    pid_t pid;
+    struct keel_process *process; /* once it has said hello */
+};
 
 /* One process that takes on a rank. It leads a session, and its process group is killed with it. */
 struct keel_process {
     struct keel_process *next;
     int id; /* unique in the job */
     int rank;
-    pid_t pid;    /* 0 while the warm spare has yet to fork it */
-    int lifeline; /* when this closes, as it does if the agent is killed, the kernel kills the group */
-    int child_fds[KEEL_CHILD_FDS]; /* until it has been born */
-    bool retired;                  /* its end is no news any more */
+    pid_t pid; /* 0 while the warm spare has yet to fork it */
+    struct keel_pipes pipes;
+    bool retired; /* its end is no news any more */
     bool reaped;
     int status;        /* as from waitpid, once it has ended */
     int64_t bystander; /* when it failed, if only because a peer went away: its death is held back. Or 0. */
@@ -37,12 +52,12 @@ struct keel_rank {
     struct keel_process *process; /* NULL once it has ended or been retired */
     int starts;
     int last_id;
-    int lifeline; /* of a process that has finished, or -1 */
+    struct keel_pipes finished; /* of its last process, if that has finished */
 };
 
 struct keel_spare {
     int socket; /* -1: there is none, so ranks start cold */
-    int lifeline;
+    struct keel_pipes pipes;
     struct event *readable;
     bool proven; /* it has forked a rank */
     int asked;   /* the id of the process that it is forking, or 0 */
@@ -96,12 +111,13 @@ size_t keel_environment_of(const struct keel_agent *agent, const struct keel_pro
 
 /* spawn.c: start argv in a session of its own, with `variables` added, and with `extra_fd` left open. */
 int keel_spawn(const struct keel_agent *agent, char **argv, const char *variables, size_t variables_size,
-               const int fds[KEEL_CHILD_FDS], int extra_fd, pid_t *pid_out, struct keel_error *err);
+               const struct keel_pipes *pipes, int extra_fd, pid_t *pid_out, struct keel_error *err);
 
 /* Make the pipes of a process. Its output goes to `log_name` as well; rank -1 is the warm spare. */
 int keel_spawn_pipes(struct keel_agent *agent, int rank, int id, const char *log_name,
-                     int child_fds[KEEL_CHILD_FDS], int *lifeline, struct keel_error *err);
-void keel_spawn_close_pipes(int child_fds[KEEL_CHILD_FDS]);
+                     struct keel_pipes *pipes, struct keel_error *err);
+void keel_pipes_close_output(struct keel_pipes *pipes);
+void keel_pipes_close(struct keel_pipes *pipes);
 
 /* ranks.c */
 void keel_rank_start(struct keel_agent *agent, int rank);
@@ -118,7 +134,9 @@ struct keel_process *keel_process_by_id(const struct keel_agent *agent, int id);
 bool keel_ranks_tidy(struct keel_agent *agent);
 
 /* deaths.c */
-void keel_deaths_reap(struct keel_agent *agent);
+
+/* `first` is the child that SIGCHLD names: the earliest of those that have ended since the last call. */
+void keel_deaths_reap(struct keel_agent *agent, pid_t first);
 void keel_deaths_watch(struct keel_agent *agent, struct keel_process *process, pid_t holder);
 void keel_deaths_on_mutex(evutil_socket_t fd, short what, void *agent);
 void keel_deaths_on_bystander_timer(evutil_socket_t fd, short what, void *agent);
@@ -129,11 +147,14 @@ void keel_spare_ask(struct keel_agent *agent);
 void keel_spare_listen(struct keel_agent *agent);
 void keel_spare_stop(struct keel_agent *agent);
 
-/* requests.c */
-void keel_requests_on_accept(evutil_socket_t fd, short what, void *agent);
-void keel_requests_drain(struct keel_agent *agent);
+/* connections.c */
+void keel_connections_on_accept(evutil_socket_t fd, short what, void *agent);
+void keel_connections_drain(struct keel_agent *agent);
 void keel_connection_close(struct keel_connection *connection);
-void keel_requests_close_all(struct keel_agent *agent);
+void keel_connections_close_all(struct keel_agent *agent);
+
+/* requests.c: answer a request, or act on a notice. That may close any connection, this one too. */
+void keel_request_serve(struct keel_connection *connection, const struct keel_message *message);
 
 /* decisions.c */
 void keel_decide(struct keel_agent *agent, struct keel_event event);
@@ -150,10 +171,8 @@ void keel_agent_end(struct keel_agent *agent, int status, int signal);
 void keel_agent_give_up(struct keel_agent *agent, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 void keel_ending_on_timer(evutil_socket_t fd, short what, void *agent);
-void keel_ending_on_signal(evutil_socket_t fd, short what, void *agent);
-int keel_ending_catch_signals(struct keel_agent *agent, struct keel_error *err);
 
-void keel_ending_release_signals(void);
-
-/* Kill and reap whatever the ranks left running. */
-void keel_ending_sweep(void);
+/* signals.c */
+int keel_signals_catch(struct keel_agent *agent, struct keel_error *err);
+void keel_signals_on_signal(evutil_socket_t fd, short what, void *agent);
+void keel_signals_release(void);

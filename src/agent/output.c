@@ -1,15 +1,17 @@
 #include "agent/output.h"
 
 #include <errno.h>
-#include <poll.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/ioctl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include "agent/console.h"
+#include "agent/thread.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/memfd.h"
@@ -40,6 +42,8 @@ struct tail {
 struct keel_output {
     pthread_t thread;
     int epoll, wake;
+    struct keel_console *out, *err; /* the same if they lead to one place, so that lines do not mix */
+    bool told_of_loss;
     pthread_mutex_t lock; /* over everything below */
     pthread_cond_t changed;
     struct source *sources; /* only the thread removes any */
@@ -49,34 +53,29 @@ struct keel_output {
     struct tail tails[];
 };
 
-/* What cannot be written is dropped: a closed pipe or a full disk must not stop the job. */
-static void write_all(int fd, const char *data, size_t size)
+/* What cannot be written is dropped: a full disk must not stop the job. */
+static void write_file(int fd, const char *data, size_t size)
 {
-    while (fd >= 0 && size > 0) {
-        ssize_t written = write(fd, data, size);
-        if (written >= 0) {
-            data += written;
-            size -= (size_t)written;
-        } else if (errno == EAGAIN) {
-            poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, -1);
-        } else if (errno != EINTR) {
-            return;
-        }
+    for (ssize_t written; fd >= 0 && size > 0 && (written = TEMP_FAILURE_RETRY(write(fd, data, size))) > 0;) {
+        data += written;
+        size -= (size_t)written;
     }
 }
 
-static void write_console(const struct keel_stream *stream, const char *lines, size_t size)
+static void tell_of_loss(struct keel_output *output)
 {
-    if (!*stream->prefix) {
-        write_all(stream->console, lines, size);
-        return;
-    }
-    for (const char *end = lines + size, *next; lines < end; lines = next) {
-        next = memchr(lines, '\n', (size_t)(end - lines));
-        next = next ? next + 1 : end;
-        write_all(stream->console, stream->prefix, strlen(stream->prefix));
-        write_all(stream->console, lines, (size_t)(next - lines));
-    }
+    if (!output->told_of_loss)
+        keel_console_insist(output->err, "keel: the job's output is not being read, so lines are left out; "
+                                         "the ranks' files in the log directory have them all\n");
+    output->told_of_loss = true;
+}
+
+static void write_console(struct keel_output *output, const struct keel_stream *stream, const char *lines,
+                          size_t size)
+{
+    struct keel_console *console = stream->console == STDOUT_FILENO ? output->out : output->err;
+    if (stream->console >= 0 && !keel_console_write(console, stream->prefix, lines, size))
+        tell_of_loss(output);
 }
 
 static void remember(struct keel_output *output, const struct keel_stream *stream, const char *lines,
@@ -100,8 +99,8 @@ static void emit(struct keel_output *output, struct source *source, size_t size)
 {
     if (source->stream.rank >= 0)
         remember(output, &source->stream, source->pending, size);
-    write_all(source->stream.file, source->pending, size);
-    write_console(&source->stream, source->pending, size);
+    write_file(source->stream.file, source->pending, size);
+    write_console(output, &source->stream, source->pending, size);
     source->size -= size;
     memmove(source->pending, source->pending + size, source->size);
 }
@@ -193,7 +192,7 @@ static bool serve(struct keel_output *output)
         remove_source(output, output->sources);
     for (struct remark *next; remark; remark = next) {
         next = remark->next;
-        write_all(STDERR_FILENO, remark->text, strlen(remark->text));
+        keel_console_insist(output->err, remark->text);
         free(remark);
     }
     pthread_mutex_lock(&output->lock);
@@ -216,8 +215,20 @@ static void *run(void *context)
     }
 }
 
-static void destroy(struct keel_output *output)
+static bool open_consoles(struct keel_output *output)
 {
+    struct stat out, err;
+    bool same = fstat(STDOUT_FILENO, &out) == 0 && fstat(STDERR_FILENO, &err) == 0 &&
+                out.st_dev == err.st_dev && out.st_ino == err.st_ino;
+    return (output->err = keel_console_open(STDERR_FILENO)) &&
+           (output->out = same ? output->err : keel_console_open(STDOUT_FILENO));
+}
+
+static void destroy(struct keel_output *output, int64_t patience_ns)
+{
+    if (output->out != output->err && !keel_console_close(output->out, patience_ns))
+        tell_of_loss(output);
+    keel_console_close(output->err, patience_ns);
     keel_close(&output->epoll);
     keel_close(&output->wake);
     free(output);
@@ -229,25 +240,21 @@ int keel_output_start(int ranks, struct keel_output **output_out, struct keel_er
     if (!output)
         return keel_fail_nomem(err);
     pthread_mutex_init(&output->lock, NULL);
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-    pthread_cond_init(&output->changed, &monotonic);
-    pthread_condattr_destroy(&monotonic);
+    pthread_cond_init(&output->changed, NULL);
     output->epoll = epoll_create1(EPOLL_CLOEXEC);
     output->wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (output->epoll < 0 || output->wake < 0 ||
+    if (output->epoll < 0 || output->wake < 0 || !open_consoles(output) ||
         epoll_ctl(output->epoll, EPOLL_CTL_ADD, output->wake, &(struct epoll_event){.events = EPOLLIN}) < 0 ||
-        (errno = pthread_create(&output->thread, NULL, run, output)) != 0) {
+        !keel_thread_start(&output->thread, run, output)) {
         keel_error_set(err, KEEL_ESYS, "cannot set up the ranks' output: %s", strerror(errno));
-        destroy(output);
+        destroy(output, 0);
         return KEEL_ESYS;
     }
     *output_out = output;
     return KEEL_OK;
 }
 
-void keel_output_stop(struct keel_output *output)
+void keel_output_stop(struct keel_output *output, int64_t patience_ns)
 {
     if (!output)
         return;
@@ -256,7 +263,7 @@ void keel_output_stop(struct keel_output *output)
     pthread_mutex_unlock(&output->lock);
     eventfd_write(output->wake, 1);
     pthread_join(output->thread, NULL);
-    destroy(output);
+    destroy(output, patience_ns);
 }
 
 int keel_output_add(struct keel_output *output, struct keel_stream stream, struct keel_error *err)
@@ -300,7 +307,7 @@ void keel_output_say(struct keel_output *output, const char *text)
 static bool await_change(struct keel_output *output, int64_t deadline)
 {
     struct timespec until = {deadline / KEEL_SECOND, deadline % KEEL_SECOND};
-    return pthread_cond_timedwait(&output->changed, &output->lock, &until) == 0;
+    return pthread_cond_clockwait(&output->changed, &output->lock, CLOCK_MONOTONIC, &until) == 0;
 }
 
 void keel_output_catch_up(struct keel_output *output, int64_t patience_ns)

@@ -1,6 +1,6 @@
 /* Passes the ranks' output on in whole lines, and keeps it in files.
  *
- * A thread of its own does all writing, the agent's messages included, so that a stalled terminal or disk
+ * Other threads do all the writing, the agent's messages included, so that a stalled terminal or disk
  * never holds up a recovery. */
 #pragma once
 
@@ -12,7 +12,7 @@ struct keel_output;
 
 struct keel_stream {
     int pipe;        /* to read from */
-    int console;     /* to write to, or -1 */
+    int console;     /* STDOUT_FILENO, STDERR_FILENO or -1 */
     int file;        /* to write to as well, or -1 */
     int rank;        /* or -1 */
     int process;     /* its id: a rank's tail is that of its newest process */
@@ -21,8 +21,8 @@ struct keel_stream {
 
 int keel_output_start(int ranks, struct keel_output **output, struct keel_error *err);
 
-/* Write what is left, and free everything. */
-void keel_output_stop(struct keel_output *output);
+/* Write what is left, unless its reader takes nothing for `patience_ns`, and free everything. */
+void keel_output_stop(struct keel_output *output, int64_t patience_ns);
 
 /* Takes over the stream's pipe and file, also if it fails. */
 int keel_output_add(struct keel_output *output, struct keel_stream stream, struct keel_error *err);
@@ -30,7 +30,7 @@ int keel_output_add(struct keel_output *output, struct keel_stream stream, struc
 /* Write text to standard error, after whatever the ranks have written so far. */
 void keel_output_say(struct keel_output *output, const char *text);
 
-/* Wait, but not for longer than `patience_ns`, until all that the ranks have written so far is passed on. */
+/* Wait, but not for longer than `patience_ns`, until all that the ranks have written so far is read. */
 void keel_output_catch_up(struct keel_output *output, int64_t patience_ns);
 
 /* Wait likewise until every stream has ended. */

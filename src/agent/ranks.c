@@ -6,7 +6,6 @@
 #include <stdlib.h>
 
 #include "base/error.h"
-#include "base/memfd.h"
 
 static void fail_to_start(struct keel_agent *agent, const struct keel_error *err)
 {
@@ -27,7 +26,7 @@ struct keel_process *keel_process_by_id(const struct keel_agent *agent, int id)
 void keel_process_born(struct keel_agent *agent, struct keel_process *process, pid_t pid)
 {
     process->pid = pid;
-    keel_spawn_close_pipes(process->child_fds);
+    keel_pipes_close_output(&process->pipes);
     if (process->retired) {
         kill(pid, SIGKILL);
         return;
@@ -44,8 +43,7 @@ void keel_process_launch(struct keel_agent *agent, struct keel_process *process)
     char variables[512];
     size_t size = keel_environment_of(agent, process, variables);
     pid_t pid;
-    if (keel_spawn(agent, agent->command.argv, variables, size, process->child_fds, -1, &pid, &err) ==
-        KEEL_OK)
+    if (keel_spawn(agent, agent->command.argv, variables, size, &process->pipes, -1, &pid, &err) == KEEL_OK)
         keel_process_born(agent, process, pid);
     else
         fail_to_start(agent, &err);
@@ -60,8 +58,7 @@ static int add_process(struct keel_agent *agent, int rank, struct keel_error *er
     process->id = ++agent->last_process_id;
     process->rank = rank;
     snprintf(log_name, sizeof log_name, "rank-%d.%d.log", rank, agent->ranks[rank].starts++);
-    int rc =
-        keel_spawn_pipes(agent, rank, process->id, log_name, process->child_fds, &process->lifeline, err);
+    int rc = keel_spawn_pipes(agent, rank, process->id, log_name, &process->pipes, err);
     if (rc != KEEL_OK) {
         free(process);
         return rc;
@@ -77,7 +74,7 @@ void keel_rank_start(struct keel_agent *agent, int rank)
 {
     struct keel_error err;
     keel_page_reset(&agent->board->pages[rank]);
-    keel_close(&agent->ranks[rank].lifeline);
+    keel_pipes_close(&agent->ranks[rank].finished);
     if (add_process(agent, rank, &err) != KEEL_OK)
         fail_to_start(agent, &err);
     else if (agent->spare.socket >= 0)
@@ -136,11 +133,11 @@ static bool is_over(const struct keel_agent *agent, const struct keel_process *p
 static void forget(struct keel_agent *agent, struct keel_process *process)
 {
     struct keel_rank *rank = &agent->ranks[process->rank];
-    keel_spawn_close_pipes(process->child_fds);
+    keel_pipes_close_output(&process->pipes);
     if (agent->board->pages[process->rank].exited && rank->last_id == process->id)
-        rank->lifeline = process->lifeline;
+        rank->finished = process->pipes;
     else
-        keel_close(&process->lifeline);
+        keel_pipes_close(&process->pipes);
     free(process);
 }
 

@@ -1,6 +1,6 @@
 /* The warm spare: a Python process that has done the slow imports, and forks every rank on request.
  *
- * Its side is python/keel/_spare.py. A request is a process's variables and its three descriptors; the
+ * Its side is python/keel/_spare.py. A request is a process's variables and its pipes; the
  * answer is "PID PROTECTS". A spare that ends before it has answered once is of no use to this command,
  * and the ranks start cold. */
 #include "agent/internal.h"
@@ -48,16 +48,15 @@ static int launch(struct keel_agent *agent, int their_socket, struct keel_error 
 {
     struct keel_spare *spare = &agent->spare;
     char number[16];
-    int fds[KEEL_CHILD_FDS];
     pid_t pid;
     snprintf(number, sizeof number, "%d", their_socket);
-    int rc = keel_spawn_pipes(agent, -1, 0, NULL, fds, &spare->lifeline, err);
+    int rc = keel_spawn_pipes(agent, -1, 0, NULL, &spare->pipes, err);
     if (rc != KEEL_OK)
         return rc;
     char **argv = spare_argv(agent, number);
-    rc = argv ? keel_spawn(agent, argv, "", 0, fds, their_socket, &pid, err) : keel_fail_nomem(err);
+    rc = argv ? keel_spawn(agent, argv, "", 0, &spare->pipes, their_socket, &pid, err) : keel_fail_nomem(err);
     free(argv);
-    keel_spawn_close_pipes(fds);
+    keel_pipes_close_output(&spare->pipes);
     if (rc != KEEL_OK)
         return rc;
     keel_log(KEEL_INFO, "the warm spare is process %d", (int)pid);
@@ -87,8 +86,8 @@ void keel_spare_stop(struct keel_agent *agent)
     if (spare->readable)
         event_free(spare->readable);
     keel_close(&spare->socket);
-    keel_close(&spare->lifeline);
-    *spare = (struct keel_spare){.socket = -1, .lifeline = -1};
+    keel_pipes_close(&spare->pipes);
+    *spare = (struct keel_spare){.socket = -1, .pipes = KEEL_NO_PIPES};
 }
 
 static struct keel_process *next_unborn(const struct keel_agent *agent)
@@ -104,10 +103,12 @@ void keel_spare_ask(struct keel_agent *agent)
 {
     struct keel_process *process = next_unborn(agent);
     char variables[512];
-    if (!process || agent->spare.asked)
+    if (!process || agent->spare.asked || agent->ending)
         return;
     struct iovec part = {variables, keel_environment_of(agent, process, variables)};
-    keel_socket_send(agent->spare.socket, &part, 1, process->child_fds, KEEL_CHILD_FDS, NULL);
+    const struct keel_pipes *pipes = &process->pipes;
+    int fds[] = {pipes->output[0], pipes->output[1], pipes->lifeline[0], pipes->lifeline[1]};
+    keel_socket_send(agent->spare.socket, &part, 1, fds, KEEL_COUNT_OF(fds), NULL);
     agent->spare.asked = process->id;
 }
 
@@ -115,9 +116,11 @@ static void on_spare_ended(struct keel_agent *agent)
 {
     bool proven = agent->spare.proven;
     keel_spare_stop(agent);
+    if (agent->ending)
+        return;
     keel_log(proven ? KEEL_WARNING : KEEL_INFO, "%s",
              proven ? "the warm spare died; starting another" : "no warm spare for this command");
-    if (proven && !agent->ending)
+    if (proven)
         keel_spare_start(agent);
     if (agent->spare.socket >= 0)
         keel_spare_ask(agent);

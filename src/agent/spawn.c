@@ -21,15 +21,13 @@ static int make_pipe(int ends[2], struct keel_error *err)
                      errno == EMFILE ? "; raise `ulimit -n`" : "");
 }
 
-static struct keel_stream describe_stream(const struct keel_agent *agent, int rank, int id, int which)
+static struct keel_stream describe_stream(const struct keel_agent *agent, int rank, int id, int console)
 {
     const struct keel_config *config = agent->config;
-    struct keel_stream stream = {.console = STDERR_FILENO, .file = -1, .rank = rank, .process = id};
-    if (which == KEEL_CHILD_STDOUT)
-        stream.console = STDOUT_FILENO;
+    struct keel_stream stream = {.console = console, .file = -1, .rank = rank, .process = id};
     if (rank < 0)
         return stream;
-    int mask = which == KEEL_CHILD_STDOUT ? KEEL_STDOUT : KEEL_STDERR;
+    int mask = console == STDOUT_FILENO ? KEEL_STDOUT : KEEL_STDERR;
     if (keel_streams_of(config->tee, rank) & mask)
         snprintf(stream.prefix, sizeof stream.prefix, "[%.60s%d]:", config->role, rank);
     else if (keel_streams_of(config->redirects, rank) & mask)
@@ -54,26 +52,29 @@ static int follow(struct keel_agent *agent, struct keel_stream stream, const cha
     return keel_output_add(agent->output, stream, err);
 }
 
-void keel_spawn_close_pipes(int child_fds[KEEL_CHILD_FDS])
+void keel_pipes_close_output(struct keel_pipes *pipes)
 {
-    for (int which = 0; which < KEEL_CHILD_FDS; which++)
-        keel_close(&child_fds[which]);
+    keel_close(&pipes->output[0]);
+    keel_close(&pipes->output[1]);
+}
+
+void keel_pipes_close(struct keel_pipes *pipes)
+{
+    keel_pipes_close_output(pipes);
+    keel_close(&pipes->lifeline[0]);
+    keel_close(&pipes->lifeline[1]);
 }
 
 int keel_spawn_pipes(struct keel_agent *agent, int rank, int id, const char *log_name,
-                     int child_fds[KEEL_CHILD_FDS], int *lifeline, struct keel_error *err)
+                     struct keel_pipes *pipes, struct keel_error *err)
 {
-    int rc = KEEL_OK, ends[2];
-    for (int which = 0; which < KEEL_CHILD_FDS; which++)
-        child_fds[which] = -1;
-    for (int which = KEEL_CHILD_STDOUT; rc == KEEL_OK && which <= KEEL_CHILD_STDERR; which++)
-        rc = follow(agent, describe_stream(agent, rank, id, which), log_name, &child_fds[which], err);
-    if (rc == KEEL_OK && (rc = make_pipe(ends, err)) == KEEL_OK) {
-        child_fds[KEEL_CHILD_LIFELINE] = ends[0];
-        *lifeline = ends[1];
-    } else {
-        keel_spawn_close_pipes(child_fds);
-    }
+    *pipes = KEEL_NO_PIPES;
+    int rc = make_pipe(pipes->lifeline, err);
+    for (int i = 0; rc == KEEL_OK && i < 2; i++)
+        rc = follow(agent, describe_stream(agent, rank, id, STDOUT_FILENO + i), log_name, &pipes->output[i],
+                    err);
+    if (rc != KEEL_OK)
+        keel_pipes_close(pipes);
     return rc;
 }
 
@@ -92,29 +93,28 @@ static char **join_environment(const char *variables, size_t size)
     return all;
 }
 
-/* The kernel signals a pipe's owner when the last writer closes it. Made to send SIGKILL to the process
- * group, that reaches grandchildren too, which the parent-death signal does not. */
-static void tie_to_agent(int lifeline, pid_t agent_pid)
+/* When one end of a pipe closes, the kernel signals the owner of the other. Made to send SIGKILL to the
+ * process group, that reaches grandchildren too, which the parent-death signal does not. Only the agent
+ * keeps the ends, so it does not matter which descriptors the process closes, or whether it still lives. */
+static void tie_to_agent(const int lifeline[2])
 {
-    fcntl(lifeline, F_SETFD, 0);
-    fcntl(lifeline, F_SETOWN, -getpid());
-    fcntl(lifeline, F_SETSIG, SIGKILL);
-    fcntl(lifeline, F_SETFL, O_ASYNC);
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    if (getppid() != agent_pid)
-        _exit(1);
+    for (int end = 0; end < 2; end++) {
+        fcntl(lifeline[end], F_SETOWN, -getpid());
+        fcntl(lifeline[end], F_SETSIG, SIGKILL);
+        fcntl(lifeline[end], F_SETFL, O_ASYNC);
+    }
 }
 
 /* Between fork and exec in a process with threads: nothing here may allocate or lock. */
-static void become_child(const struct keel_agent *agent, const int fds[KEEL_CHILD_FDS], int extra_fd,
-                         pid_t agent_pid)
+static void become_child(const struct keel_agent *agent, const struct keel_pipes *pipes, int extra_fd)
 {
     static const int restored[] = {SIGPIPE, SIGXFSZ, SIGINT, SIGQUIT, SIGTERM};
     sigset_t none;
     setsid();
-    tie_to_agent(fds[KEEL_CHILD_LIFELINE], agent_pid);
-    dup2(fds[KEEL_CHILD_STDOUT], STDOUT_FILENO);
-    dup2(fds[KEEL_CHILD_STDERR], STDERR_FILENO);
+    tie_to_agent(pipes->lifeline);
+    prctl(PR_SET_PDEATHSIG, SIGKILL); /* for sandboxes whose pipes send no signals */
+    dup2(pipes->output[0], STDOUT_FILENO);
+    dup2(pipes->output[1], STDERR_FILENO);
     if (extra_fd >= 0)
         fcntl(extra_fd, F_SETFD, 0);
     setrlimit(RLIMIT_NOFILE, &agent->file_limit);
@@ -138,7 +138,7 @@ static int await_exec(pid_t child, int report, const char *name, struct keel_err
 }
 
 int keel_spawn(const struct keel_agent *agent, char **argv, const char *variables, size_t variables_size,
-               const int fds[KEEL_CHILD_FDS], int extra_fd, pid_t *pid_out, struct keel_error *err)
+               const struct keel_pipes *pipes, int extra_fd, pid_t *pid_out, struct keel_error *err)
 {
     char **environment = join_environment(variables, variables_size);
     int report[2], rc = environment ? make_pipe(report, err) : keel_fail_nomem(err);
@@ -146,9 +146,9 @@ int keel_spawn(const struct keel_agent *agent, char **argv, const char *variable
         free(environment);
         return rc;
     }
-    pid_t agent_pid = getpid(), child = fork();
+    pid_t child = fork();
     if (child == 0) {
-        become_child(agent, fds, extra_fd, agent_pid);
+        become_child(agent, pipes, extra_fd);
         execve(agent->command.program, argv, environment);
         _exit(write(report[1], &errno, sizeof errno) < 0 ? 126 : 127);
     }

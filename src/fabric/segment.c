@@ -31,6 +31,9 @@ int keel_segment_attach(struct keel_segment *segment, struct keel_client *client
     void *memory;
     if ((rc = keel_memfd_map(answer.fd, size, &memory, err)) == KEEL_OK)
         *segment = (struct keel_segment){memory, size, answer.header.segment.serial};
+    else
+        keel_client_fatal(client, epoch, KEEL_FAULT_MEMORY, NULL, 0,
+                          err ? err->text : "cannot map shared memory");
     keel_message_clear(&answer);
     return rc;
 }

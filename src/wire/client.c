@@ -1,5 +1,6 @@
 #include "wire/client.h"
 
+#include <errno.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -8,6 +9,8 @@
 
 #include "base/error.h"
 #include "wire/socket.h"
+
+#define TIME_TO_BE_KILLED_MS 10000
 
 struct keel_client {
     int socket;
@@ -67,7 +70,8 @@ void keel_client_fatal(struct keel_client *client, uint32_t epoch, enum keel_fau
     char *payload = malloc(list_size + text_size);
     notice.header.fatal.kind = kind;
     if (payload) {
-        memcpy(payload, culprits, list_size);
+        if (count > 0)
+            memcpy(payload, culprits, list_size);
         memcpy(payload + list_size, text, text_size);
         notice.header.fatal.culprits = count;
         notice.payload = payload;
@@ -75,6 +79,8 @@ void keel_client_fatal(struct keel_client *client, uint32_t epoch, enum keel_fau
     }
     keel_client_tell(client, &notice);
     free(payload);
+    if (client && kind == KEEL_FAULT_MEMORY)
+        TEMP_FAILURE_RETRY(poll(&(struct pollfd){.fd = client->socket}, 1, TIME_TO_BE_KILLED_MS));
 }
 
 bool keel_client_lost(const struct keel_client *client)

@@ -16,7 +16,8 @@ int keel_client_ask(struct keel_client *client, const struct keel_message *reque
 /* Send a notice. It can only fail if the agent is gone, which every wait finds out for itself. */
 void keel_client_tell(struct keel_client *client, const struct keel_message *notice);
 
-/* Have the agent end the job for a reason that no recovery can cure, and blame these world ranks. */
+/* Have the agent end the job for a reason that no recovery can cure, and blame these world ranks.
+ * For a lack of memory the agent kills the caller, and this waits for that, so that it is said only once. */
 void keel_client_fatal(struct keel_client *client, uint32_t epoch, enum keel_fault_kind kind,
                        const int *culprits, int count, const char *text);
 

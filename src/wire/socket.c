@@ -110,7 +110,10 @@ int keel_socket_receive(int socket, void *data, size_t capacity, size_t *size_ou
     struct iovec part = {data, capacity};
     struct msghdr packet = {
         .msg_iov = &part, .msg_iovlen = 1, .msg_control = control, .msg_controllen = CMSG_LEN(sizeof(int))};
-    ssize_t size = TEMP_FAILURE_RETRY(recvmsg(socket, &packet, MSG_CMSG_CLOEXEC));
+    ssize_t size;
+    /* A peer that closed with an answer unread causes one ECONNRESET, ahead of the packets that it sent. */
+    while ((size = recvmsg(socket, &packet, MSG_CMSG_CLOEXEC)) < 0 && (errno == EINTR || errno == ECONNRESET))
+        continue;
     if (size < 0 && errno == EAGAIN)
         return KEEL_PENDING;
     if (size == 0)

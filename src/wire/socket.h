@@ -6,7 +6,7 @@
 
 #include <keel/keel.h>
 
-#define KEEL_SOCKET_MAX_FDS 3
+#define KEEL_SOCKET_MAX_FDS 4
 
 /* Listening and accepted sockets do not block; a connected one does. */
 int keel_socket_listen(const char *name, int *fd_out, struct keel_error *err);

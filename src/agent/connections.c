@@ -1,0 +1,105 @@
+/* The ranks' connections: accepting, reading and closing them. */
+#include "agent/internal.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "wire/socket.h"
+
+void keel_connection_close(struct keel_connection *connection)
+{
+    if (!connection)
+        return;
+    struct keel_connection **link = &connection->agent->connections;
+    while (*link != connection)
+        link = &(*link)->next;
+    *link = connection->next;
+    if (connection->process)
+        connection->process->connection = NULL;
+    if (connection->readable)
+        event_free(connection->readable);
+    close(connection->socket);
+    free(connection);
+}
+
+void keel_connections_close_all(struct keel_agent *agent)
+{
+    while (agent->connections)
+        keel_connection_close(agent->connections);
+}
+
+/* Returns whether anything happened. If so, any connection may have been closed, this one too. */
+static bool serve_one(struct keel_connection *connection)
+{
+    struct keel_message message;
+    struct keel_error err;
+    int rc = keel_message_receive(connection->socket, &message, &err);
+    if (rc == KEEL_PENDING)
+        return false;
+    if (rc != KEEL_OK) {
+        if (rc != KEEL_EENDED)
+            keel_agent_say(connection->agent, KEEL_ERROR, "dropping process %d: %s", (int)connection->pid,
+                           err.text);
+        keel_connection_close(connection);
+        return true;
+    }
+    keel_request_serve(connection, &message);
+    keel_message_clear(&message);
+    return true;
+}
+
+void keel_connections_drain(struct keel_agent *agent)
+{
+    /* A rank that is alive could keep its socket busy for ever; one that is dead has said little. */
+    enum { MOST_MESSAGES = 512 };
+    for (struct keel_process *process = agent->processes; process; process = process->next)
+        for (int served = 0; served < MOST_MESSAGES && process->connection && serve_one(process->connection);)
+            served++;
+}
+
+static void on_readable(evutil_socket_t fd, short what, void *context)
+{
+    (void)fd, (void)what;
+    struct keel_connection *connection = context;
+    struct keel_agent *agent = connection->agent;
+    /* A new process may have been born, or may follow one that has left, in a message not yet read. */
+    if (!connection->process) {
+        keel_spare_listen(agent);
+        keel_connections_drain(agent);
+    }
+    serve_one(connection);
+}
+
+static void admit(struct keel_agent *agent, int socket, pid_t pid)
+{
+    struct keel_connection *connection = malloc(sizeof *connection);
+    if (!connection) {
+        close(socket);
+        return;
+    }
+    *connection =
+        (struct keel_connection){.next = agent->connections, .agent = agent, .socket = socket, .pid = pid};
+    agent->connections = connection;
+    connection->readable = event_new(agent->base, socket, EV_READ | EV_PERSIST, on_readable, connection);
+    if (!connection->readable || event_add(connection->readable, NULL) < 0)
+        keel_connection_close(connection);
+}
+
+void keel_connections_on_accept(evutil_socket_t fd, short what, void *context)
+{
+    (void)what;
+    struct keel_agent *agent = context;
+    struct keel_error err;
+    pid_t pid;
+    int socket, rc = keel_socket_accept(fd, &socket, &pid, &err);
+    if (rc == KEEL_OK) {
+        admit(agent, socket, pid);
+    } else if (rc == KEEL_EINVAL) {
+        keel_log(KEEL_WARNING, "refused a connection: %s", err.text);
+    } else if (rc != KEEL_PENDING) {
+        event_del(agent->accepting);
+        keel_agent_give_up(agent, "%s", err.text);
+        keel_agent_end(agent, KEEL_EXIT_FAILED, SIGKILL);
+    }
+}

@@ -1,0 +1,88 @@
+/* The signals that the agent gets, and what it does with each. */
+#include "agent/internal.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+#include "base/error.h"
+
+static bool all_ranks_live(const struct keel_agent *agent)
+{
+    for (int rank = 0; rank < agent->size; rank++) {
+        const struct keel_process *process = agent->ranks[rank].process;
+        if (!agent->board->pages[rank].exited && (!process || !process->pid || process->bystander))
+            return false;
+    }
+    return true;
+}
+
+/* The job counts as finished only if every rank answers the signal by exiting with status 0. */
+static void on_request_to_end(struct keel_agent *agent, int signal)
+{
+    if (agent->ending && agent->ending != KEEL_KILLED && signal == SIGINT) {
+        keel_agent_say(agent, KEEL_WARNING, "got SIGINT while the job was ending; killing the ranks");
+        keel_agent_end(agent, agent->exit_status = KEEL_EXIT_FAILED, SIGKILL);
+    } else if (!agent->ending) {
+        keel_agent_say(agent, KEEL_WARNING, "got SIG%s; passing it on to the ranks", sigabbrev_np(signal));
+        keel_agent_end(agent, all_ranks_live(agent) ? KEEL_EXIT_FINISHED : KEEL_EXIT_FAILED, signal);
+    }
+}
+
+/* The ranks are in sessions of their own, which Ctrl-Z does not reach. */
+static void suspend(struct keel_agent *agent)
+{
+    keel_ranks_signal(agent, SIGSTOP);
+    raise(SIGSTOP);
+    keel_ranks_signal(agent, SIGCONT);
+}
+
+void keel_signals_on_signal(evutil_socket_t fd, short what, void *context)
+{
+    (void)what;
+    struct keel_agent *agent = context;
+    for (struct signalfd_siginfo info; read(fd, &info, sizeof info) == sizeof info;) {
+        int signal = (int)info.ssi_signo;
+        if (signal == SIGCHLD)
+            keel_deaths_reap(agent, (pid_t)info.ssi_pid);
+        else if (signal == SIGTSTP)
+            suspend(agent);
+        else if (signal == SIGUSR1 || signal == SIGUSR2)
+            keel_ranks_signal(agent, signal);
+        else
+            on_request_to_end(agent, signal);
+    }
+}
+
+int keel_signals_catch(struct keel_agent *agent, struct keel_error *err)
+{
+    static const int caught[] = {SIGCHLD, SIGINT, SIGTERM, SIGQUIT, SIGHUP, SIGUSR1, SIGUSR2, SIGTSTP};
+    struct sigaction hangup;
+    sigset_t set;
+    sigemptyset(&set);
+    for (size_t i = 0; i < KEEL_COUNT_OF(caught); i++)
+        sigaddset(&set, caught[i]);
+    if (sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler == SIG_IGN)
+        sigdelset(&set, SIGHUP); /* under nohup */
+    sigaction(SIGCHLD, &(struct sigaction){.sa_handler = SIG_DFL, .sa_flags = SA_NOCLDSTOP}, NULL);
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+    pthread_sigmask(SIG_BLOCK, &set, NULL);
+    if ((agent->signal_fd = signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK)) < 0)
+        return keel_fail(err, KEEL_ESYS, "cannot catch signals: %s", strerror(errno));
+    return KEEL_OK;
+}
+
+void keel_signals_release(void)
+{
+    sigset_t set;
+    sigemptyset(&set);
+    sigaddset(&set, SIGINT);
+    sigaddset(&set, SIGTERM);
+    /* One that is pending asked for the end that has now come. */
+    while (sigtimedwait(&set, NULL, &(struct timespec){0}) > 0)
+        continue;
+    pthread_sigmask(SIG_UNBLOCK, &set, NULL);
+}
