@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from harness import Job
 
@@ -24,3 +26,9 @@ def run(start):
         return start(*args, **options).finish(status)
 
     return run_job
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A shell's background job ignores SIGINT, and so would every process that the tests start."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

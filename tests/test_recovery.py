@@ -160,6 +160,11 @@ def test_results_too_large_to_record_start_all_ranks_again(faulty, unbroken):
     assert strategies(job) == ["restart"] and "--record-limit" in job.stderr
 
 
+def test_a_result_too_large_to_record_that_changes_is_not_called_exact(faulty):
+    job = faulty("0:update:3:kill", flags=["--record-limit", "64KiB"], files=["random-weights"])
+    assert [event["exact"] for event in job.events("recovered")] == [False]
+
+
 def test_a_prologue_that_differs_starts_all_ranks_again(faulty, unbroken):
     job = faulty("1:update:3:kill", "2:update:6:kill", files=["detour", "same-seed"])
     assert results(job, RANKS) == unbroken
@@ -248,6 +253,22 @@ def test_ranks_that_disagree_all_get_an_error(faulty, act, called):
     message = f"rank 1 called {called}, but rank 0 called all-reduce (average) of 200003 float32"
     assert faults(job) == [("mismatch", [1])] and starts(job) == [1] * RANKS
     assert job.stdout.count(f"got error -5: ranks disagree: {message}\n") == RANKS
+
+
+@pytest.mark.parametrize(
+    "plan, said",
+    [
+        ("1:snapshot:2:extra", "rank 1 called barrier in step 2, but rank 0 ended its step without it"),
+        (
+            "1:prologue:0:extra",
+            "rank 1 called barrier before the loop, but rank 0 reached the loop without it",
+        ),
+        ("1:collective:2:skip", "float32 in step 2, but rank 1 ended its step without it"),
+    ],
+)
+def test_a_collective_too_many_or_too_few_is_no_hang(faulty, plan, said):
+    job = faulty(plan, status=1)
+    assert faults(job) == [("mismatch", [1])] and job.events("fault")[0]["message"].endswith(said)
 
 
 def test_replicas_that_differ_at_the_start_are_refused(faulty):

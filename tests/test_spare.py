@@ -131,7 +131,7 @@ def test_the_environment_and_the_parent_are_a_cold_ranks(run, script):
         parent, variables = os.getppid(), dict(os.environ)
         os.environ["EARLY"] = "set"
         import keel
-        print(json.dumps([variables, parent, os.getsid(0) == os.getpid()]))
+        print(json.dumps([variables, parent, os.getpgid(0) == os.getpid()]))
         """
     seen = []
     for flag in "--warm-spare", "--no-warm-spare":

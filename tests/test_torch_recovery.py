@@ -82,9 +82,11 @@ def test_a_job_on_gloo_starts_all_ranks_again(run):
 
 def test_ddp_options_and_kinds_of_state(run):
     places = "unused", "static", "view", "half", "hook", "accumulate", "bfloat16", "end"
-    plan = [f"{number % RANKS}:{place}:{number + 2}" for number, place in enumerate(places)]
-    job = run(*FLAGS, OPTIONS, *plan, "1:end:11", "2:accumulate:12", "3:unused:13", "0:end:16")
-    assert results(job, RANKS) == results(run(*FLAGS, OPTIONS), RANKS)
+    plan = [f"{number % 3}:{place}:{number + 2}" for number, place in enumerate(places)]
+    # Three ranks, since dividing by four hides a difference in rounding.
+    flags = "-n", 3, "--max-restarts", 20, OPTIONS
+    job = run(*flags, *plan, "1:end:11", "2:accumulate:12", "0:unused:13", "0:end:16")
+    assert results(job, 3) == results(run(*flags), 3)
     # The last kill finds the other ranks breaking out of the loop.
     assert strategies(job) == ["replace"] * 11 + ["restart"]
 

@@ -1,11 +1,14 @@
 """`keel.torch.steps` and `State`, apart from DistributedDataParallel."""
 
 import copy
+import os
 import random
+import signal
+import time
 
 import pytest
 from harness import SCRIPTS
-from results import results, strategies
+from results import faults, results, strategies
 
 pytestmark = pytest.mark.torch
 
@@ -62,3 +65,64 @@ def test_state_is_restored_in_place_unless_it_was_assigned(api):
     assert state["items"] is items and items == [1] and rng.random() == drawn
     assert state.alias.tolist() == [1, 1] and other.tolist() == [0, 0]
     assert state.count == 1 and not hasattr(state, "added")
+
+
+def test_a_recovery_waits_for_a_declared_section(start, tmp_path):
+    """Rank 1 stays in its section for longer than --stuck-after; rank 2 later outstays its own."""
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import os, time, keel.torch\n"
+        "rank = int(os.environ['RANK'])\n"
+        "for step in keel.torch.steps(3, state={}):\n"
+        "    with step:\n"
+        "        if rank == step.index > 0 and not step.repeated:\n"
+        "            with keel.section('outer', None if rank == 1 else 0.1), keel.section('saving', 0.1):\n"
+        "                print('in section')\n"
+        "                while rank == 2 or not os.path.exists('go'): time.sleep(0.01)\n"
+    )
+    job = start("-n", 3, "--stuck-after", "2s", script)
+    job.wait_output("in section")
+    os.kill(job.pids()[0], signal.SIGKILL)
+    overdue = job.wait_event("fault")["time"] + 3
+    job.wait_for(lambda: time.time() > overdue, "the end of --stuck-after")
+    (job.folder / "go").touch()
+    job.wait_output("in section", 2)
+    os.kill(job.pids()[0], signal.SIGKILL)
+    assert faults(job.finish()) == [("killed", [0]), ("killed", [0]), ("stuck", [2])]
+    assert job.events("fault")[-1]["message"].endswith('in step 2, in section "saving"')
+    assert strategies(job) == ["replace", "restart"]
+
+
+def test_an_exception_that_meets_a_barrier_on_its_way_out_is_recovered_from(run, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import keel.torch, torch.distributed as dist\n"
+        "dist.init_process_group('keel')\n"
+        "try:\n"
+        "    for step in keel.torch.steps(3, state={}):\n"
+        "        with step:\n"
+        "            dist.barrier()\n"
+        "            assert dist.get_rank() != 1 or step.index != 1 or step.repeated, 'disk full'\n"
+        "finally:\n"
+        "    dist.barrier()\n"
+    )
+    job = run("-n", 3, script)
+    assert faults(job) == [("exited", [1])] and strategies(job) == ["replace"]
+    assert "disk full" in job.stderr
+
+
+def test_a_gloo_group_made_inside_the_loop_starts_all_ranks_again(run, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import os, keel.torch, torch.distributed as dist\n"
+        "dist.init_process_group('keel')\n"
+        "group = None\n"
+        "for step in keel.torch.steps(3, state={}):\n"
+        "    with step:\n"
+        "        group = group or dist.new_group(backend='gloo')\n"
+        "        dist.barrier(group)\n"
+        "        dist.barrier()\n"
+        "        if dist.get_rank() == step.index == 1 and not step.repeated: os.kill(os.getpid(), 9)\n"
+    )
+    job = run("-n", 3, script)
+    assert faults(job) == [("killed", [1])] and strategies(job) == ["restart"]

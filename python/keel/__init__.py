@@ -2,8 +2,9 @@
 
 from keel import _job
 from keel._lib import Error
+from keel._section import section
 
-__all__ = ["Error", "is_replacement"]
+__all__ = ["Error", "is_replacement", "section"]
 
 
 def is_replacement() -> bool:

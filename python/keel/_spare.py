@@ -95,7 +95,7 @@ def _fork_rank(agent: socket.socket, loops: bool) -> bool:
 
 
 def _become_rank(variables: bytes, stdout: int, stderr: int, *lifeline: int) -> None:
-    os.setsid()
+    os.setpgid(0, 0)
     for end in lifeline:  # as tie_to_agent does in src/agent/spawn.c
         fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)

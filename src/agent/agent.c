@@ -144,6 +144,7 @@ static int set_up(struct keel_agent *agent, struct keel_error *err)
 static void supervise(struct keel_agent *agent)
 {
     keel_log(KEEL_INFO, "job %s starts %d ranks of %s", agent->job_id, agent->size, agent->command.program);
+    struct keel_inherited inherited = keel_leftovers_inherited();
     keel_spare_start(agent);
     keel_ranks_start(agent);
     while (keel_ranks_tidy(agent) && event_base_loop(agent->base, EVLOOP_ONCE) == 0 &&
@@ -151,7 +152,7 @@ static void supervise(struct keel_agent *agent)
         continue;
     keel_spare_stop(agent);
     keel_output_await_ends(agent->output, 200 * KEEL_MS);
-    keel_leftovers_sweep(KEEL_TIME_TO_DIE);
+    keel_leftovers_sweep(&inherited, KEEL_TIME_TO_DIE);
 }
 
 static void show_last_output(struct keel_agent *agent, int rank)

@@ -168,6 +168,13 @@ static struct keel_process *process_by_pid(const struct keel_agent *agent, pid_t
     return process;
 }
 
+static void kill_leftovers(const struct keel_agent *agent, const struct keel_process *process)
+{
+    char variables[512];
+    keel_environment_of(agent, process, variables);
+    keel_leftovers_kill_rank(process->pid, variables);
+}
+
 /* Returns whether there was such a child. */
 static bool reap_one(struct keel_agent *agent, idtype_t which, pid_t pid)
 {
@@ -179,7 +186,7 @@ static bool reap_one(struct keel_agent *agent, idtype_t which, pid_t pid)
     keel_spare_listen(agent);
     struct keel_process *process = process_by_pid(agent, child.si_pid);
     if (process && !agent->ending && (child.si_code != CLD_EXITED || child.si_status != 0))
-        keel_leftovers_kill_session(child.si_pid);
+        kill_leftovers(agent, process);
     waitpid(child.si_pid, &status, 0);
     if (process) {
         process->reaped = true;

@@ -23,7 +23,7 @@ static void report_fault(struct keel_agent *agent, enum keel_fault_kind kind, co
 
 static void report_wedged(struct keel_agent *agent)
 {
-    char message[400], where[120], patience[32];
+    char message[400], where[200], patience[32];
     keel_format_duration(patience, keel_recovery_patience_ns(agent->recovery));
     for (int rank = 0; rank < agent->size; rank++) {
         if (!keel_recovery_was_wedged(agent->recovery, rank))
@@ -166,10 +166,12 @@ void keel_decide(struct keel_agent *agent, struct keel_event event)
     carry_out(agent, &event, &act);
 }
 
-void keel_decide_on_timer(evutil_socket_t fd, short what, void *agent)
+void keel_decide_on_timer(evutil_socket_t fd, short what, void *context)
 {
     (void)fd, (void)what;
-    keel_decide(agent, (struct keel_event){.type = KEEL_EV_TIMER});
+    struct keel_agent *agent = context;
+    int64_t busy_until_ns = keel_board_busy_until(agent->board);
+    keel_decide(agent, (struct keel_event){.type = KEEL_EV_TIMER, .busy_until_ns = busy_until_ns});
 }
 
 /* `how` goes between the rank's name and where it was. */
@@ -182,7 +184,7 @@ static void on_failure(struct keel_agent *agent, int rank, int signal, const cha
                                .step = page->phase == KEEL_PHASE_RECOVERY ? KEEL_NO_STEP : page->step,
                                .from_outside = signal == SIGKILL || signal == SIGTERM};
     struct keel_actions act = keel_recovery_step(agent->recovery, event);
-    char message[500], where[120];
+    char message[500], where[200];
     keel_page_describe(page, where, sizeof where);
     snprintf(message, sizeof message, "rank %d %son %s %s%s%s", rank, who, agent->host, how,
              *where ? " " : "", where);

@@ -68,11 +68,10 @@ int keel_environment_set_up(struct keel_agent *agent, struct keel_error *err)
 size_t keel_environment_of(const struct keel_agent *agent, const struct keel_process *process, char text[512])
 {
     int rank = process->rank;
-    int size =
-        snprintf(text, 512,
-                 "RANK=%d\nLOCAL_RANK=%d\nROLE_RANK=%d\nTORCHELASTIC_RESTART_COUNT=%d\n" KEEL_AGENT_VARIABLE
-                 "=%s:%d:%d\n",
-                 rank, rank, rank, agent->restarts, agent->socket_name, rank, process->id);
+    int size = snprintf(text, 512,
+                        KEEL_AGENT_VARIABLE "=%s:%d:%d\nRANK=%d\nLOCAL_RANK=%d\nROLE_RANK=%d\n"
+                                            "TORCHELASTIC_RESTART_COUNT=%d\n",
+                        agent->socket_name, rank, process->id, rank, rank, rank, agent->restarts);
     for (char *end = text; (end = strchr(end, '\n'));)
         *end++ = '\0';
     return (size_t)size;

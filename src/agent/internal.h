@@ -34,7 +34,7 @@ struct keel_connection {
     struct keel_process *process; /* once it has said hello */
 };
 
-/* One process that takes on a rank. It leads a session, and its process group is killed with it. */
+/* One process that takes on a rank. It leads a process group, which is killed with it. */
 struct keel_process {
     struct keel_process *next;
     int id; /* unique in the job */
@@ -105,11 +105,12 @@ void keel_timer_set(struct event *timer, int64_t from_now_ns);
 /* environment.c */
 int keel_environment_set_up(struct keel_agent *agent, struct keel_error *err);
 
-/* The variables that differ among processes: "NAME=VALUE", each ended by a NUL. Returns the total size. */
+/* The variables that differ among processes: "NAME=VALUE", each ended by a NUL. The first is unique to
+ * the process. Returns the total size. */
 size_t keel_environment_of(const struct keel_agent *agent, const struct keel_process *process,
                            char text[512]);
 
-/* spawn.c: start argv in a session of its own, with `variables` added, and with `extra_fd` left open. */
+/* spawn.c: start argv in a new process group, with `variables` added, and with `extra_fd` left open. */
 int keel_spawn(const struct keel_agent *agent, char **argv, const char *variables, size_t variables_size,
                const struct keel_pipes *pipes, int extra_fd, pid_t *pid_out, struct keel_error *err);
 

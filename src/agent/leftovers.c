@@ -3,14 +3,17 @@
 #include <dirent.h>
 #include <signal.h>
 #include <stdbool.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/util.h"
 
-/* Returns whether there was any. /proc only suggests numbers: `chosen` asks the kernel about each. */
-static bool kill_each(bool (*chosen)(pid_t pid, pid_t session), pid_t session)
+/* Returns whether `visit` did so for any process. */
+static bool each_process(bool (*visit)(pid_t pid, void *context), void *context)
 {
     bool any = false;
     DIR *proc = opendir("/proc");
@@ -18,39 +21,74 @@ static bool kill_each(bool (*chosen)(pid_t pid, pid_t session), pid_t session)
         return false;
     for (struct dirent *entry; (entry = readdir(proc));) {
         pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-        if (pid > 0 && chosen(pid, session))
-            any |= kill(pid, SIGKILL) == 0;
+        any |= pid > 0 && visit(pid, context);
     }
     closedir(proc);
     return any;
 }
 
-static bool is_member(pid_t pid, pid_t session)
-{
-    return getsid(pid) == session;
-}
-
-void keel_leftovers_kill_session(pid_t leader)
-{
-    kill(-leader, SIGKILL);
-    kill_each(is_member, leader);
-}
-
-/* A child in the agent's own session is from the shell that became the agent, as in `> >(tee log)`. */
-static bool is_child_outside(pid_t pid, pid_t session)
+static bool has_child(idtype_t which, pid_t pid)
 {
     siginfo_t info;
-    return waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && !is_member(pid, session);
+    return waitid(which, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0;
 }
 
-void keel_leftovers_sweep(int64_t patience_ns)
+static bool note_child(pid_t pid, void *context)
+{
+    struct keel_inherited *inherited = context;
+    if (inherited->count == KEEL_COUNT_OF(inherited->pids) || !has_child(P_PID, pid))
+        return false;
+    inherited->pids[inherited->count++] = pid;
+    return true;
+}
+
+struct keel_inherited keel_leftovers_inherited(void)
+{
+    struct keel_inherited inherited = {0};
+    if (has_child(P_ALL, 0))
+        each_process(note_child, &inherited);
+    return inherited;
+}
+
+static bool kill_if_marked(pid_t pid, void *variable)
+{
+    char path[40], *entry = NULL;
+    size_t capacity = 0;
+    bool marked = false;
+    snprintf(path, sizeof path, "/proc/%d/environ", (int)pid);
+    FILE *environment = getsid(pid) == getsid(0) ? fopen(path, "re") : NULL;
+    if (!environment)
+        return false;
+    while (!marked && getdelim(&entry, &capacity, '\0', environment) > 0)
+        marked = strcmp(entry, variable) == 0;
+    free(entry);
+    fclose(environment);
+    return marked && kill(pid, SIGKILL) == 0;
+}
+
+void keel_leftovers_kill_rank(pid_t leader, const char *variable)
+{
+    kill(-leader, SIGKILL);
+    each_process(kill_if_marked, (void *)variable);
+}
+
+static bool kill_if_ours(pid_t pid, void *context)
+{
+    const struct keel_inherited *inherited = context;
+    for (int i = 0; i < inherited->count; i++)
+        if (inherited->pids[i] == pid)
+            return false;
+    return has_child(P_PID, pid) && kill(pid, SIGKILL) == 0;
+}
+
+void keel_leftovers_sweep(const struct keel_inherited *inherited, int64_t patience_ns)
 {
     sigset_t children;
     sigemptyset(&children);
     sigaddset(&children, SIGCHLD);
     for (int64_t deadline = keel_now() + patience_ns; keel_now() < deadline;) {
         pid_t reaped = waitpid(-1, NULL, WNOHANG);
-        if (reaped < 0 || (reaped == 0 && !kill_each(is_child_outside, getsid(0))))
+        if (reaped < 0 || (reaped == 0 && !each_process(kill_if_ours, (void *)inherited)))
             return;
         if (reaped == 0)
             sigtimedwait(&children, NULL, &(struct timespec){.tv_nsec = 100 * KEEL_MS});

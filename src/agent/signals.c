@@ -31,7 +31,7 @@ static void on_request_to_end(struct keel_agent *agent, int signal)
     }
 }
 
-/* The ranks are in sessions of their own, which Ctrl-Z does not reach. */
+/* The ranks are in process groups of their own, which Ctrl-Z does not reach. */
 static void suspend(struct keel_agent *agent)
 {
     keel_ranks_signal(agent, SIGSTOP);

@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -105,12 +106,22 @@ static void tie_to_agent(const int lifeline[2])
     }
 }
 
+/* Not a session of its own: Linux schedules sessions as groups, and a rank's sched_yield would then not
+ * reach the rank that it waits for. Without a controlling terminal, it may still read from one. */
+static void leave_job_control(void)
+{
+    int terminal = open("/dev/tty", O_RDONLY | O_NOCTTY | O_CLOEXEC);
+    if (terminal >= 0)
+        ioctl(terminal, TIOCNOTTY);
+    setpgid(0, 0);
+}
+
 /* Between fork and exec in a process with threads: nothing here may allocate or lock. */
 static void become_child(const struct keel_agent *agent, const struct keel_pipes *pipes, int extra_fd)
 {
     static const int restored[] = {SIGPIPE, SIGXFSZ, SIGINT, SIGQUIT, SIGTERM};
     sigset_t none;
-    setsid();
+    leave_job_control();
     tie_to_agent(pipes->lifeline);
     prctl(PR_SET_PDEATHSIG, SIGKILL); /* for sandboxes whose pipes send no signals */
     dup2(pipes->output[0], STDOUT_FILENO);

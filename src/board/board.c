@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "base/text.h"
 #include "board/bell.h"
 
 size_t keel_board_size(int ranks)
@@ -56,10 +57,23 @@ void keel_board_resume(struct keel_board *board, struct keel_resume resume)
     keel_board_ring_all(board);
 }
 
+int64_t keel_board_busy_until(const struct keel_board *board)
+{
+    int64_t latest = 0;
+    for (int rank = 0; rank < board->ranks; rank++) {
+        int64_t until = board->pages[rank].busy_until_ns;
+        latest = KEEL_GREATER(latest, until);
+    }
+    return latest;
+}
+
 void keel_page_reset(struct keel_page *page)
 {
+    page->section[0] = '\0';
+    page->busy_until_ns = 0;
     page->exited = false;
     page->missed = false;
+    page->closed = 0;
     page->phase = KEEL_PHASE_STARTING;
     page->step = KEEL_NO_STEP;
     page->calls = 0;
@@ -113,4 +127,6 @@ void keel_page_describe(const struct keel_page *page, char *text, size_t size)
     default:
         text[0] = '\0';
     }
+    if (page->section[0])
+        keel_append(text, size, ", in section \"%.*s\"", (int)sizeof page->section, page->section);
 }

@@ -41,8 +41,13 @@ struct keel_page {
     _Atomic bool exited; /* by the agent: ended with status 0, so waiting for it is in vain */
     _Atomic bool missed; /* by a peer: it waits for this rank, which should not sit in the last barrier */
 
+    /* The epoch and the stamp under which it has last declared that it will start no more operations. */
+    _Atomic uint64_t closed;
+
     _Atomic int phase;
     _Atomic uint64_t step;
+    char section[64];              /* the long work that the rank has declared, or "" */
+    _Atomic int64_t busy_until_ns; /* when declared work may end, or when the last did */
     /* These two outlive the rank's process. A generation is named by the step that follows it. */
     _Atomic uint64_t frontier; /* one past the highest step ever begun */
     _Atomic uint64_t held[2];  /* the whole generation in each snapshot slot, or KEEL_NO_STEP */
@@ -81,6 +86,9 @@ void keel_board_end(struct keel_board *board);
 
 void keel_board_resume(struct keel_board *board, struct keel_resume resume);
 void keel_board_ring_all(struct keel_board *board);
+
+/* The latest busy_until_ns of any rank. */
+int64_t keel_board_busy_until(const struct keel_board *board);
 
 /* Clear what the last process left on a page, but for what outlives it. */
 void keel_page_reset(struct keel_page *page);

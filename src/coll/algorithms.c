@@ -54,7 +54,7 @@ static size_t cell_of(const struct keel_request *request, int rank)
 static void stage(const struct keel_request *request, char *to, struct span from)
 {
     if (from.size > 0)
-        memcpy(to, (const char *)request->op.in + from.offset, from.size);
+        keel_stage(&request->group->stager, to, (const char *)request->op.in + from.offset, from.size);
 }
 
 static void deliver(const struct keel_request *request, struct span to, const char *from)
@@ -204,7 +204,8 @@ static void deal_stripes(struct keel_request *request, size_t round, char *paylo
             stage(request, payload + cell_of(request, rank), stripe_of(request, rank, round));
     if (round >= request->lag) {
         struct span result = stripe_of(request, self, round - request->lag);
-        memcpy(payload + cell_of(request, self), (char *)request->op.out + result.offset, result.size);
+        keel_stage(&request->group->stager, payload + cell_of(request, self),
+                   (char *)request->op.out + result.offset, result.size);
     }
 }
 

@@ -62,6 +62,8 @@ void keel_engine_stamp(struct keel_engine *engine, uint32_t stamp)
 {
     pthread_mutex_lock(&engine->lock);
     engine->stamp = stamp;
+    if (stamp != KEEL_STAMP_EPILOGUE)
+        engine->open_stamp = stamp;
     pthread_mutex_unlock(&engine->lock);
 }
 
@@ -126,10 +128,11 @@ bool keel_engine_progress(struct keel_engine *engine)
     struct keel_error why;
     bool moved = false, interrupted = keel_engine_check(engine, &why) != KEEL_OK;
     for (struct keel_lane **link = &engine->busy, *lane; (lane = *link);) {
+        /* If a mismatch is what ends the job, each rank is to see that, and not just the end. */
+        if (!interrupted || engine->board->ending)
+            moved |= lane->advance(lane);
         if (interrupted)
             fail_requests(lane, &why);
-        else
-            moved |= lane->advance(lane);
         if (lane->head) {
             link = &lane->next_busy;
         } else {
@@ -143,10 +146,10 @@ bool keel_engine_progress(struct keel_engine *engine)
 static int find_lane(struct keel_request *request, struct keel_lane **lane, struct keel_error *err)
 {
     struct keel_group *group = request->group;
+    if (group->broken)
+        return keel_fail(err, KEEL_EMISMATCH, "the group is unusable: its ranks disagreed on an operation");
     if (request->op.kind == KEEL_CALL_SEND || request->op.kind == KEEL_CALL_RECV)
         return keel_pipe_lane(group, &request->op, lane, err);
-    if (group->broken)
-        return keel_fail(err, KEEL_EMISMATCH, "the group is unusable: its ranks disagreed on a collective");
     *lane = &group->lane;
     int rc = keel_group_map(group, err);
     return rc == KEEL_OK ? keel_request_plan(request, err) : rc;

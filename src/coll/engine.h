@@ -8,11 +8,12 @@
 /* Every operation is stamped with its place in the program, so that one from another step never passes
  * for its counterpart. */
 #define KEEL_STAMP_PROLOGUE 0u
+#define KEEL_STAMP_BETWEEN (UINT32_MAX - 1) /* between steps: saving, voting, loading */
 #define KEEL_STAMP_EPILOGUE UINT32_MAX
 
 static inline uint32_t keel_stamp_of_step(uint64_t step)
 {
-    return (uint32_t)(step % (KEEL_STAMP_EPILOGUE - 1)) + 1;
+    return (uint32_t)(step % (KEEL_STAMP_BETWEEN - 1)) + 1;
 }
 
 /* An operation, with the arguments that keel.h describes. */
@@ -45,14 +46,15 @@ void keel_engine_enter(struct keel_engine *engine, uint32_t epoch);
 
 void keel_engine_stamp(struct keel_engine *engine, uint32_t stamp);
 
-/* Wait until no operation is in progress. Each request keeps its own result. */
-void keel_engine_drain(struct keel_engine *engine);
+/* End the prologue or a step: wait until no operation is in progress, and show the peers that no more will
+ * come under this stamp. Each request keeps its own result. The stamp becomes KEEL_STAMP_BETWEEN. */
+void keel_engine_close_stamp(struct keel_engine *engine);
 
 /* KEEL_OK while the engine's epoch is the board's; otherwise the error that operations get. */
 int keel_engine_check(struct keel_engine *engine, struct keel_error *err);
 
 /* Wait for a change on the board: `done` is asked at first and after every ring of this rank's bell.
- * Fails as an operation would, and gives KEEL_PENDING at the deadline. */
+ * Advances operations meanwhile, fails as one would, and gives KEEL_PENDING at the deadline. */
 int keel_engine_await(struct keel_engine *engine, bool (*done)(void *context), void *context,
                       int64_t deadline, struct keel_error *err);
 

@@ -5,6 +5,7 @@
 
 #include "coll/engine.h"
 #include "fabric/segment.h"
+#include "fabric/stage.h"
 #include "kernels/kernels.h"
 
 /* A queue of requests that advance in order: a group's collectives, or one direction between two ranks. */
@@ -26,6 +27,7 @@ struct keel_engine {
     _Atomic uint32_t epoch;
     _Atomic bool orphaned; /* the agent is gone, or has disowned this process */
     uint32_t stamp;
+    uint32_t open_stamp; /* of a step that was begun and not closed, or KEEL_STAMP_BETWEEN */
     struct keel_group *groups;
     struct keel_lane *busy;
 };
@@ -39,12 +41,13 @@ struct keel_group {
     uint64_t key;
     size_t capacity;
     struct keel_segment segment; /* one ring for each member */
-    uint64_t next_round;         /* the first of the collective at the head of the lane */
-    uint64_t free_below;         /* every member is known to have consumed the rounds below this */
-    bool broken;                 /* by a mismatch: the members' rounds no longer line up */
-    const void **inputs;         /* room for a kernel's arguments */
-    struct keel_pipe **pipes;    /* made on first use: to each member, then from each */
-    int members[];               /* world ranks */
+    struct keel_stager stager;
+    uint64_t next_round;      /* the first of the collective at the head of the lane */
+    uint64_t free_below;      /* every member is known to have consumed the rounds below this */
+    bool broken;              /* by a mismatch: the members' rounds no longer line up */
+    const void **inputs;      /* room for a kernel's arguments */
+    struct keel_pipe **pipes; /* made on first use: to each member, then from each */
+    int members[];            /* world ranks */
 };
 
 /* How a collective moves its data. In each round every member fills a slot, then reads the others'. */
@@ -85,6 +88,16 @@ void keel_lane_fail(struct keel_lane *lane, const struct keel_error *why);
 bool keel_engine_progress(struct keel_engine *engine);
 void keel_engine_ring(struct keel_engine *engine, int world_rank);
 
+static inline uint64_t keel_closing(const struct keel_engine *engine, uint32_t stamp)
+{
+    return (uint64_t)engine->epoch << 32 | stamp;
+}
+
+static inline bool keel_has_closed(const struct keel_engine *engine, int world_rank, uint32_t stamp)
+{
+    return engine->board->pages[world_rank].closed == keel_closing(engine, stamp);
+}
+
 /* wait.c. Unlocks the engine while it pauses. Returns whether the request has ended. */
 bool keel_request_await(struct keel_request *request, int64_t deadline, const _Atomic bool *give_up);
 
@@ -118,6 +131,9 @@ static inline bool keel_labels_match(const struct keel_label *a, const struct ke
 
 /* mismatch.c: the members' first labels differ. Sets the request's error and tells the agent. */
 void keel_group_mismatch(struct keel_group *group, struct keel_request *request);
+
+/* The request waits for members that have closed its stamp. Fails it, once it is clear who is to blame. */
+void keel_request_unmatched(struct keel_request *request, uint32_t stamp);
 void keel_pipe_mismatch(struct keel_request *receive, const struct keel_label *sent);
 
 /* pipe.c */

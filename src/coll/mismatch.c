@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "base/settings.h"
 
 static void describe(const struct keel_label *label, bool with_place, char *text, size_t size)
 {
@@ -14,6 +15,8 @@ static void describe(const struct keel_label *label, bool with_place, char *text
         snprintf(place, sizeof place, " before the loop");
     else if (with_place && label->stamp == KEEL_STAMP_EPILOGUE)
         snprintf(place, sizeof place, " after the loop");
+    else if (with_place && label->stamp == KEEL_STAMP_BETWEEN)
+        snprintf(place, sizeof place, " between steps");
     else if (with_place)
         snprintf(place, sizeof place, " in step %u", label->stamp - 1);
     snprintf(text, size, "%s%s", call, place);
@@ -100,6 +103,44 @@ void keel_group_mismatch(struct keel_group *group, struct keel_request *request)
         }
     }
     blame_minority(group, request);
+}
+
+/* Blame those that called the collective, or those that did not, whichever are fewer; on a tie, all.
+ * Returns how many, or 0 while some member may still do either. */
+static int find_unmatched_culprits(const struct keel_group *group, uint32_t stamp, int *culprits)
+{
+    int calling = 0, count = 0;
+    for (int rank = 0; rank < group->size; rank++) {
+        bool closed = keel_has_closed(group->lane.engine, group->members[rank], stamp);
+        culprits[rank] = keel_slot_holds(keel_group_slot(group, rank, 0), group->next_round);
+        if (!culprits[rank] && !closed)
+            return 0;
+        calling += culprits[rank];
+    }
+    for (int rank = 0; rank < group->size; rank++)
+        if (2 * calling == group->size || culprits[rank] == (2 * calling < group->size))
+            culprits[count++] = group->members[rank];
+    return count;
+}
+
+void keel_request_unmatched(struct keel_request *request, uint32_t stamp)
+{
+    struct keel_group *group = request->group;
+    bool in_loop = request->label.stamp != KEEL_STAMP_EPILOGUE;
+    int culprits[KEEL_MAX_LOCAL_RANKS] = {group->members[group->rank], request->lane->awaited}, count = 2;
+    if (in_loop && request->lane == &group->lane &&
+        !(count = find_unmatched_culprits(group, stamp, culprits)))
+        return;
+    char call[200];
+    describe(&request->lane->head->label, true, call, sizeof call);
+    keel_error_set(&request->error, KEEL_EMISMATCH, "ranks disagree: rank %d called %s, but rank %d %s",
+                   group->members[group->rank], call, request->lane->awaited,
+                   stamp == KEEL_STAMP_PROLOGUE ? "reached the loop without it"
+                                                : "ended its step without it");
+    if (in_loop)
+        report(request, culprits, count);
+    keel_group_unmap(group, &request->error);
+    group->broken = true;
 }
 
 void keel_pipe_mismatch(struct keel_request *receive, const struct keel_label *sent)

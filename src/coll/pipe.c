@@ -18,6 +18,7 @@ struct early_message {
 struct keel_pipe {
     struct keel_lane lane; /* first, so that a lane is its pipe; lane.awaited is the peer */
     struct keel_segment segment;
+    struct keel_stager stager;
     uint64_t round;
     /* The message being received goes to one of these two. */
     struct keel_request *receive;
@@ -58,7 +59,8 @@ static bool advance_sending(struct keel_lane *lane)
         struct keel_slot *slot = next_slot(pipe);
         size_t piece = KEEL_LESSER(send->bytes - pipe->moved, KEEL_SLOT_CAPACITY);
         if (piece > 0)
-            memcpy(keel_slot_payload(slot, send->bytes), (const char *)send->op.in + pipe->moved, piece);
+            keel_stage(&pipe->stager, keel_slot_payload(slot, send->bytes),
+                       (const char *)send->op.in + pipe->moved, piece);
         slot->label = send->label;
         keel_slot_publish(slot, pipe->round);
         if (end_round(pipe, piece, send->bytes))

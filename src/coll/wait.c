@@ -88,10 +88,17 @@ static bool progress_watching(struct keel_request *request)
     struct keel_engine *engine = request->engine;
     int peer = request->lane->awaited;
     bool absent = seems_absent(&engine->board->pages[peer]);
+    /* A rank that has left the loop in mid-step waits in vain too, once its peer has ended that step. */
+    uint32_t stamp = request->label.stamp == KEEL_STAMP_EPILOGUE ? engine->open_stamp : request->label.stamp;
+    bool closed = keel_has_closed(engine, peer, stamp);
     bool moved = keel_engine_progress(engine);
-    if (absent && !moved && request->status == KEEL_PENDING && request->lane->awaited == peer)
+    if (moved || request->status != KEEL_PENDING || request->lane->awaited != peer)
+        return moved;
+    if (absent)
         miss(request, peer);
-    return moved;
+    else if (closed)
+        keel_request_unmatched(request, stamp);
+    return false;
 }
 
 bool keel_request_await(struct keel_request *request, int64_t deadline, const _Atomic bool *give_up)
@@ -111,7 +118,7 @@ bool keel_request_await(struct keel_request *request, int64_t deadline, const _A
     return request->status != KEEL_PENDING;
 }
 
-void keel_engine_drain(struct keel_engine *engine)
+void keel_engine_close_stamp(struct keel_engine *engine)
 {
     struct pace pace = {0};
     pthread_mutex_lock(&engine->lock);
@@ -124,6 +131,9 @@ void keel_engine_drain(struct keel_engine *engine)
         pause_once(engine, &pace, KEEL_NEVER);
         pthread_mutex_lock(&engine->lock);
     }
+    if (engine->stamp != KEEL_STAMP_BETWEEN)
+        engine->page->closed = keel_closing(engine, engine->stamp);
+    engine->stamp = engine->open_stamp = KEEL_STAMP_BETWEEN;
     pthread_mutex_unlock(&engine->lock);
 }
 
@@ -132,6 +142,9 @@ int keel_engine_await(struct keel_engine *engine, bool (*done)(void *context), v
 {
     for (;;) {
         uint32_t ticket = keel_bell_arm(&engine->page->bell);
+        pthread_mutex_lock(&engine->lock);
+        keel_engine_progress(engine);
+        pthread_mutex_unlock(&engine->lock);
         int rc = keel_engine_check(engine, err);
         if (rc != KEEL_OK || done(context))
             return rc;

@@ -137,6 +137,11 @@ static void restart_all(struct keel_recovery *r, enum keel_restart why, struct k
     act->epoch = ++r->epoch;
 }
 
+static void be_patient(struct keel_recovery *r, int64_t from_ns)
+{
+    r->wake_at_ns = from_ns + KEEL_LESSER(keel_recovery_patience_ns(r), KEEL_NEVER - from_ns);
+}
+
 static void replace_one(struct keel_recovery *r, int dead, int64_t now_ns, struct keel_actions *act)
 {
     for (int rank = 0; rank < r->ranks; rank++)
@@ -145,7 +150,7 @@ static void replace_one(struct keel_recovery *r, int dead, int64_t now_ns, struc
     r->members[dead].state = STARTING;
     r->members[dead].renewed = true;
     r->phase = GATHERING;
-    r->wake_at_ns = now_ns + KEEL_LESSER(keel_recovery_patience_ns(r), KEEL_NEVER - now_ns);
+    be_patient(r, now_ns);
     act->replace = dead;
     act->epoch = ++r->epoch;
 }
@@ -201,7 +206,7 @@ static void on_death(struct keel_recovery *r, const struct keel_event *ev, struc
             conclude(r, KEEL_UNPROTECTED, r->undecided_rank, act);
     } else if (!r->policy.recover) {
         conclude(r, KEEL_NO_RECOVERY, ev->rank, act);
-    } else if (member->crashes >= KEEL_CRASHES_AT_A_STEP) {
+    } else if (r->protects && member->crashes >= KEEL_CRASHES_AT_A_STEP) {
         conclude(r, KEEL_CRASH_LOOP, ev->rank, act);
     } else if (worth_recovering(r, ev->from_outside)) {
         recover(r, ev->rank, ev->now_ns, act);
@@ -236,6 +241,10 @@ static void on_ready(struct keel_recovery *r, const struct keel_event *ev, struc
     r->replaceable &= ev->ready.replaceable;
     if (ev->epoch != r->epoch || r->phase != GATHERING)
         return;
+    if (r->together && !r->replaceable) {
+        restart_all(r, KEEL_RESTART_IRREPLACEABLE, act);
+        return;
+    }
     member->state = PARKED;
     member->held[0] = ev->ready.held[0];
     member->held[1] = ev->ready.held[1];
@@ -307,6 +316,8 @@ static void on_timer(struct keel_recovery *r, const struct keel_event *ev, struc
     r->wake_at_ns = KEEL_NEVER;
     if (r->phase == UNDECIDED) {
         conclude(r, KEEL_UNPROTECTED, r->undecided_rank, act);
+    } else if (ev->now_ns - keel_recovery_patience_ns(r) < ev->busy_until_ns) {
+        be_patient(r, KEEL_LESSER(ev->now_ns, ev->busy_until_ns));
     } else if (find_member(r, LOOPING) >= 0) {
         for (int rank = 0; rank < r->ranks; rank++)
             r->members[rank].wedged = r->members[rank].state == LOOPING;

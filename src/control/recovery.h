@@ -36,10 +36,11 @@ struct keel_event {
     enum keel_event_type type;
     int64_t now_ns;
     int rank;
-    uint32_t epoch;     /* READY, STEP_DONE */
-    uint64_t step;      /* STEP_DONE; DIED, where it may be KEEL_NO_STEP */
-    bool from_outside;  /* DIED: by a signal that programs do not cause themselves */
-    int64_t timeout_ns; /* TIMEOUT */
+    uint32_t epoch;        /* READY, STEP_DONE */
+    uint64_t step;         /* STEP_DONE; DIED, where it may be KEEL_NO_STEP */
+    bool from_outside;     /* DIED: by a signal that programs do not cause themselves */
+    int64_t timeout_ns;    /* TIMEOUT */
+    int64_t busy_until_ns; /* TIMER: until when some rank has declared long work */
     struct {
         uint64_t held[2], frontier;
         bool replaceable, drifted;

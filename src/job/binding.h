@@ -37,7 +37,10 @@ KEEL_API int keel_binding_check(struct keel_job *job, struct keel_error *err);
 KEEL_API void keel_binding_will_protect(struct keel_job *job);
 KEEL_API void keel_binding_set_timeout(struct keel_job *job, int64_t timeout_ns);
 
-/* The job also communicates through something that a replacement cannot rejoin. Call it before the loop. */
+/* Declare long work, which may last until a time on the monotonic clock. End it with "" and the present. */
+KEEL_API void keel_binding_set_section(struct keel_job *job, const char *name, int64_t until_ns);
+
+/* The job also communicates through something that a replacement cannot rejoin. */
 KEEL_API void keel_binding_set_foreign(struct keel_job *job);
 
 /* Whether collectives now give recorded results. */

@@ -107,7 +107,7 @@ static int commit(struct keel_job *job, struct keel_error *err)
     struct keel_ballot ballot = {.stop = loop->stop, .plan = XXH3_64bits(plan, sizeof plan)};
     bool stop, saving = snapshot_is_due(job) && !loop->stop;
     if (needs_state(job))
-        ballot.state = keel_regions_digest(&job->regions, !loop->settled);
+        ballot.state = keel_regions_digest(&job->regions, !loop->settled, loop->next);
     int rc = saving ? keel_snapshot_write(&job->snapshots, &job->regions, loop->next, loop->generation, err)
                     : KEEL_OK;
     if (rc == KEEL_OK && (rc = keel_job_agree(job, ballot, &stop, err)) == KEEL_EMISMATCH)
@@ -122,7 +122,7 @@ static int commit(struct keel_job *job, struct keel_error *err)
 
 static int end_step(struct keel_job *job, struct keel_error *err)
 {
-    keel_engine_drain(job->engine);
+    keel_engine_close_stamp(job->engine);
     /* An operation fails only once the epoch is over. So if it is not, the step's results are sound. */
     int rc = keel_engine_check(job->engine, err);
     if (rc != KEEL_OK)
@@ -181,7 +181,7 @@ static int enter(struct keel_job *job, uint64_t first, uint64_t end, struct keel
     struct keel_record *record = job->record;
     job->loop.first = first;
     job->loop.end = end;
-    keel_engine_drain(job->engine);
+    keel_engine_close_stamp(job->engine);
     keel_binding_will_protect(job);
     int rc = record ? keel_record_seal(record, &job->loop.record, err) : KEEL_OK;
     job->record = NULL;

@@ -34,6 +34,7 @@ struct entry {
     struct entry *next;
     struct key key;
     void *data;
+    bool drifted; /* it has no data, and running it again gave another result */
 };
 
 struct entries {
@@ -47,7 +48,7 @@ struct keel_record {
     int rank;
     enum keel_prologue mode;
     size_t limit, used;
-    bool overflowed;
+    _Atomic bool loop_will_come;
     struct entries old, fresh;
     struct entry *expected; /* the next of `old` */
 };
@@ -143,37 +144,47 @@ void keel_record_close(struct keel_record *record)
 static void keep_result(void *context, void *out)
 {
     struct entry *entry = context;
-    memcpy(entry->data, out, entry->key.op.size);
+    if (entry->key.kept)
+        memcpy(entry->data, out, entry->key.op.size);
     entry->key.digest = XXH3_64bits(out, entry->key.op.size);
 }
 
 static void give_result(void *context, void *out)
 {
-    const struct entry *entry = context;
-    memcpy(out, entry->data, entry->key.op.size);
+    struct entry *entry = context;
+    if (entry->key.kept)
+        memcpy(out, entry->data, entry->key.op.size);
+    else
+        entry->drifted = XXH3_64bits(out, entry->key.op.size) != entry->key.digest;
 }
 
 static void hook(struct keel_op *op, struct entry *entry, void (*on_success)(void *, void *))
 {
-    if (entry->key.kept && entry->key.op.size > 0) {
+    if (entry->key.op.size > 0) {
         op->on_success = on_success;
         op->context = entry;
     }
 }
 
+/* A program that may never have a loop must not pay for digests of all that it ever sends. */
 static void note(struct keel_record *record, struct key key, struct keel_op *op)
 {
     struct summary *summary = &record->fresh.summary;
-    bool fits = !record->overflowed && key.op.size <= record->limit - record->used;
+    bool fits = key.op.size <= record->limit - record->used;
     key.kept = fits || key.op.size <= SMALL_RESULT;
-    record->overflowed |= !key.kept;
     record->used += fits ? key.op.size : 0;
-    struct entry *entry =
-        summary->cut || summary->entries == MOST_ENTRIES ? NULL : append(&record->fresh, &key);
+    bool wanted = !summary->cut && summary->entries < MOST_ENTRIES && (key.kept || record->loop_will_come);
+    struct entry *entry = wanted ? append(&record->fresh, &key) : NULL;
     if (entry)
         hook(op, entry, keep_result);
     else
         summary->cut = true;
+}
+
+void keel_record_expect_loop(struct keel_record *record)
+{
+    if (record)
+        record->loop_will_come = true;
 }
 
 static int fail_differs(const struct keel_call *now, const struct entry *then, struct keel_error *err)
@@ -224,8 +235,8 @@ int keel_record_intercept(struct keel_record *record, const struct keel_group *g
 static bool has_drifted(const struct entry *old, const struct entries *fresh)
 {
     bool repeated = false;
-    for (const struct entry *entry = fresh->first; old->key.kept && entry; entry = entry->next) {
-        if (!entry->key.kept || memcmp(&entry->key.op, &old->key.op, sizeof old->key.op) != 0)
+    for (const struct entry *entry = fresh->first; entry; entry = entry->next) {
+        if (memcmp(&entry->key.op, &old->key.op, sizeof old->key.op) != 0)
             continue;
         if (entry->key.digest == old->key.digest)
             return false;
@@ -255,10 +266,10 @@ static int store(struct keel_record *record, bool optional, struct keel_error *e
     return rc;
 }
 
-/* The large results only buy a faster recovery: they are not worth the snapshots' room or the job's end. */
+/* A job without room for its large results can still run, and recover by starting all ranks again. */
 static int store_what_fits(struct keel_record *record, struct keel_error *err)
 {
-    if (is_whole(&record->fresh) && store(record, true, NULL) == KEEL_OK)
+    if (store(record, true, NULL) == KEEL_OK)
         return KEEL_OK;
     for (struct entry *entry = record->fresh.first; entry; entry = entry->next)
         entry->key.kept = entry->key.op.size <= SMALL_RESULT;
@@ -268,7 +279,10 @@ static int store_what_fits(struct keel_record *record, struct keel_error *err)
 int keel_record_seal(struct keel_record *record, struct keel_record_verdict *verdict, struct keel_error *err)
 {
     if (record->mode != KEEL_PROLOGUE_RECORD) {
-        *verdict = (struct keel_record_verdict){.whole = is_whole(&record->old)};
+        /* What came after a cut cannot be compared, so it cannot be vouched for. */
+        *verdict = (struct keel_record_verdict){is_whole(&record->old), record->old.summary.cut};
+        for (const struct entry *old = record->old.first; old; old = old->next)
+            verdict->drifted |= old->drifted;
         return record->expected ? fail_differs(NULL, record->expected, err) : KEEL_OK;
     }
     bool drifted = false;

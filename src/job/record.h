@@ -8,10 +8,13 @@
 
 struct keel_record;
 
-/* At most `limit` bytes of results are kept; past it, only small ones. */
+/* At most `limit` bytes of results are kept; past it, only small ones, and digests of the others. */
 int keel_record_open(struct keel_client *client, int rank, enum keel_prologue mode, size_t limit,
                      struct keel_record **record, struct keel_error *err);
 void keel_record_close(struct keel_record *record);
+
+/* The program has shown that it has a loop. Takes NULL. */
+void keel_record_expect_loop(struct keel_record *record);
 
 /* Look at an operation that is about to start, and hook it if its result is to be kept or overridden.
  * Returns KEEL_OK to run it, KEEL_DONE if it has been answered, and KEEL_EMISMATCH if the program did
@@ -21,7 +24,7 @@ int keel_record_intercept(struct keel_record *record, const struct keel_group *g
 
 struct keel_record_verdict {
     bool whole;   /* it can answer every operation */
-    bool drifted; /* an operation gave another result than in the record that this one replaces */
+    bool drifted; /* an operation may have given another result than the first time */
 };
 
 /* The prologue is over and none of its operations is in progress: hand a new record to the agent, or check

@@ -44,9 +44,10 @@ void keel_regions_clear(struct keel_regions *regions)
     *regions = (struct keel_regions){0};
 }
 
-struct keel_digest keel_regions_digest(const struct keel_regions *regions, bool whole)
+struct keel_digest keel_regions_digest(const struct keel_regions *regions, bool whole, uint64_t seed)
 {
     struct keel_digest digest = {0};
+    uint64_t place = XXH3_64bits(&seed, sizeof seed);
     for (size_t i = 0; i < regions->count; i++) {
         const struct keel_region *region = &regions->items[i];
         if (region->scope != KEEL_REPLICATED)
@@ -54,7 +55,9 @@ struct keel_digest keel_regions_digest(const struct keel_regions *regions, bool 
         size_t size = whole ? region->size : KEEL_LESSER(region->size, SAMPLE_SIZE);
         digest.layout =
             XXH3_64bits_withSeed(region->name, strlen(region->name), digest.layout + region->size);
-        digest.content = XXH3_64bits_withSeed(region->data, size, digest.content);
+        if (size > 0)
+            digest.content = XXH3_64bits_withSeed((char *)region->data + place % (region->size - size + 1),
+                                                  size, digest.content);
     }
     return digest;
 }

@@ -26,8 +26,8 @@ void keel_regions_clear(struct keel_regions *regions);
 /* Digests of the replicated regions, for comparing ranks. */
 struct keel_digest {
     uint64_t layout;  /* names and sizes, in order */
-    uint64_t content; /* every byte if `whole`, else the first few of each region */
+    uint64_t content; /* every byte if `whole`, else a few of each region, chosen by `seed` */
 };
 
-struct keel_digest keel_regions_digest(const struct keel_regions *regions, bool whole);
+struct keel_digest keel_regions_digest(const struct keel_regions *regions, bool whole, uint64_t seed);
 uint64_t keel_region_digest(const struct keel_region *region);

@@ -16,7 +16,7 @@ import keel.torch
 plan = Plan(sys.argv[1:])
 dist.init_process_group("keel")
 rank = dist.get_rank()
-halves = [dist.new_group([0, 1]), dist.new_group([2, 3])]
+halves = [dist.new_group([0, 1]), dist.new_group([2])]
 torch.manual_seed(rank)
 index = -1
 
@@ -56,6 +56,9 @@ OPTIONS = {
     "hook": {},
     "accumulate": {},
     "bfloat16": {},
+    "accumulate view": {"gradient_as_bucket_view": True},
+    "unfreeze": {"find_unused_parameters": True},
+    "step first": {},
 }
 nets = {name: Net(name).bfloat16() if name == "bfloat16" else Net(name) for name in OPTIONS}
 models = {name: DistributedDataParallel(nets[name], bucket_cap_mb=0.001, **OPTIONS[name]) for name in OPTIONS}
@@ -63,6 +66,9 @@ models["hook"].register_comm_hook(None, fp16_compress_hook)
 opts = {
     name: (Momentum if name == "bfloat16" else torch.optim.Adam)(nets[name].parameters()) for name in nets
 }
+nets["unfreeze"].last.requires_grad_(False)
+opts["unfreeze"] = torch.optim.Adam(nets["unfreeze"].first.parameters())
+held_group = opts["hook"].param_groups[0]
 
 total, log, rng, counts = torch.zeros(3), [], numpy.random.default_rng(rank), numpy.zeros(2)
 own = keel.torch.State(total=total, log=log, rng=rng, counts=counts, last=None)
@@ -70,20 +76,30 @@ shared = keel.torch.State(table=torch.zeros(1001))
 state = nets | {f"{name} opt": opt for name, opt in opts.items()}
 state |= {"own": own, "shared": keel.torch.replicated(shared)}
 
+
+def update(name):
+    opts[name].step()
+    opts[name].zero_grad(set_to_none="view" not in name)
+
+
 for step in keel.torch.steps(20, state=state, start=2):
     with step:
         index = step.index
         log.append(index)
         counts += rng.random(2)
         total += torch.rand(3)
+        held_group["lr"] = 0.01 / index
+        if index == 6:
+            nets["unfreeze"].last.requires_grad_(True)
+            opts["unfreeze"].add_param_group({"params": nets["unfreeze"].last.parameters()})
+        update("step first")
         for name, model in models.items():
-            waits = name == "accumulate" and index % 3 != 0
+            waits = name.startswith("accumulate") and index % 3 != 0
             with model.no_sync() if waits else contextlib.nullcontext():
                 own.last = model(torch.randn(8, 2, 3, 3)).square().mean()
                 own.last.backward()
-            if not waits:
-                opts[name].step()
-                opts[name].zero_grad(set_to_none=name != "view")
+            if not waits and name != "step first":
+                update(name)
         noise = torch.rand(1001)
         dist.all_reduce(noise, async_op=True).wait()
         shared.table += noise

@@ -146,6 +146,20 @@ static void a_survivor_gets_the_jobs_own_timeout(void **state)
     assert_int_equal(keel_recovery_prologue(machine), KEEL_PROLOGUE_CONFIRM);
 }
 
+static void declared_work_extends_a_survivors_time(void **state)
+{
+    (void)state;
+    begin_running(KEEL_AUTO);
+    int64_t patience = now = kill_at(0, 3).wake_at_ns;
+    struct keel_actions act = feed((struct keel_event){.type = KEEL_EV_TIMER, .busy_until_ns = KEEL_NEVER});
+    assert_true(act.restart == KEEL_RESTART_NONE && act.wake_at_ns == 2 * patience);
+    struct keel_event after_the_work = {.type = KEEL_EV_TIMER, .busy_until_ns = 2 * patience - 5};
+    now = act.wake_at_ns;
+    now = feed(after_the_work).wake_at_ns;
+    assert_int_equal(now, 3 * patience - 5);
+    assert_int_equal(feed(after_the_work).restart, KEEL_RESTART_WEDGED);
+}
+
 static void a_survivor_that_has_left_the_loop_restarts_all(void **state)
 {
     (void)state;
@@ -277,6 +291,7 @@ int main(void)
         cmocka_unit_test(word_from_an_old_epoch_is_ignored),
         cmocka_unit_test(restarts_are_counted_over_the_last_hour),
         cmocka_unit_test(a_survivor_gets_the_jobs_own_timeout),
+        cmocka_unit_test(declared_work_extends_a_survivors_time),
         cmocka_unit_test(a_survivor_that_has_left_the_loop_restarts_all),
         cmocka_unit_test(an_early_kill_waits_to_learn_whether_the_job_protects_state),
         cmocka_unit_test(a_rank_that_exits_before_the_loop_is_missed),

@@ -5,8 +5,10 @@ so a replacement's collectives would not match the survivors'. Here the layout i
 step. A step that a fault cut short leaves the reducer half-way, so a survivor gets a new one.
 """
 
+import contextlib
 import gc
 import weakref
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -15,12 +17,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from keel.torch._backend import backend_of
 
-_made: list[weakref.ref[DistributedDataParallel]] = []
+# Each wrapper, oldest first, with the parameters that were trainable when it was made: it reduces those.
+_made: weakref.WeakKeyDictionary[DistributedDataParallel, set[torch.Tensor]] = weakref.WeakKeyDictionary()
 
 
 def _note(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
-    if name == "module" and isinstance(parent, DistributedDataParallel):
-        _made.append(weakref.ref(parent))
+    if name == "module" and child is not None and isinstance(parent, DistributedDataParallel):
+        _made[parent] = {parameter for parameter in child.parameters() if parameter.requires_grad}
 
 
 def register() -> None:
@@ -34,10 +37,19 @@ def _reverse(layout: torch.Tensor, is_order: bool) -> None:
     items.copy_(items.flip(0))
 
 
+@contextlib.contextmanager
+def _as_when_made(ddp: DistributedDataParallel) -> Iterator[None]:
+    changed = [p for p in ddp.module.parameters() if p.requires_grad != (p in _made[ddp])]
+    for parameter in changed:
+        parameter.requires_grad_(not parameter.requires_grad)
+    yield
+    for parameter in changed:
+        parameter.requires_grad_(not parameter.requires_grad)
+
+
 class Replica:
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self.ddp = ddp
-        self.parameters, self._sparse = ddp._build_params_for_reducer()
         self.is_everywhere = ddp.process_group.size() == dist.get_world_size()
 
     def reset(self) -> None:
@@ -45,18 +57,27 @@ class Replica:
         ddp = self.ddp
         hook_name = ddp._get_ddp_logging_data().get("comm_hook", "")
         ddp._remove_autograd_hooks()
-        for parameter in self.parameters:
-            parameter.requires_grad_(True)
-        names = ddp._build_debug_param_to_name_mapping(self.parameters)
-        ddp._ddp_init_helper(self.parameters, self._sparse, names, ddp.static_graph)
-        for hook, state in ddp._comm_hooks:
-            c10d._register_comm_hook(ddp.reducer, state, hook)
-        if hook_name.startswith("BuiltinCommHookType."):
-            ddp._register_builtin_comm_hook(getattr(c10d.BuiltinCommHookType, hook_name.partition(".")[2]))
+        with _as_when_made(ddp):
+            parameters, sparse = ddp._build_params_for_reducer()
+            names = ddp._build_debug_param_to_name_mapping(parameters)
+            ddp._ddp_init_helper(parameters, sparse, names, ddp.static_graph)
+        self._add_hook(hook_name)
         if ddp.static_graph:
             ddp.static_graph = False
             ddp._set_static_graph()
         self._fix_buckets()
+
+    def _add_hook(self, name: str) -> None:
+        ddp = self.ddp
+        if ddp._comm_hooks:
+            hook, state = ddp._comm_hooks[0]
+            c10d._register_comm_hook(ddp.reducer, state, hook)
+        elif name.startswith("BuiltinCommHookType."):
+            ddp._register_builtin_comm_hook(getattr(c10d.BuiltinCommHookType, name.partition(".")[2]))
+        elif ddp.gradient_as_bucket_view:
+            # Without a hook, the reducer divides a gradient that is a view of its bucket, and multiplies
+            # one that has been restored by the reciprocal. The two round differently.
+            ddp._register_builtin_comm_hook(c10d.BuiltinCommHookType.ALLREDUCE)
 
     def _fix_buckets(self) -> None:
         """Have the one rebuild happen now, with the last parameters first, as their gradients come first."""
@@ -77,5 +98,4 @@ def replicas() -> list[Replica]:
     """The wrappers in use, oldest first."""
     if len(_made) > 1:
         gc.collect()  # Discarded ones must be gone in every process alike.
-    alive = dict.fromkeys(reference() for reference in _made)
-    return [Replica(ddp) for ddp in alive if ddp is not None and hasattr(ddp, "reducer")]
+    return [Replica(ddp) for ddp in _made if hasattr(ddp, "reducer")]

@@ -48,14 +48,14 @@ class Step:
 
 
 def _has_foreign_group() -> bool:
-    groups = dist.distributed_c10d._world.pg_map
-    return any(
-        group.size() > 1 and dist.get_backend_config(group) != f"cpu:{_backend.NAME}" for group in groups
-    )
+    configs = dist.distributed_c10d._world.pg_backend_config
+    return any(config != f"cpu:{_backend.NAME}" and group.size() > 1 for group, config in configs.items())
 
 
 def _advance(job: _job.Job, protected: _protected.Protected, start: int, end: int) -> Step | None:
     index = ctypes.c_uint64()
+    if _has_foreign_group():
+        _lib.library().keel_binding_set_foreign(job.handle)
     _work.settle_all()
     while status := _lib.call("keel_binding_advance", job.handle, start, end, ctypes.byref(index)):
         if status == _lib.DONE:
@@ -71,8 +71,6 @@ def _advance(job: _job.Job, protected: _protected.Protected, start: int, end: in
 
 def _loop(state: Mapping[str, Stateful | Replicated], start: int, end: int) -> Iterator[Step]:
     job, library = _job.current(), _lib.library()
-    if _has_foreign_group():
-        library.keel_binding_set_foreign(job.handle)
     protected = _protected.Protected(state)
     step = None
     try:

@@ -48,8 +48,11 @@ static void set_up(void)
     check(keel_broadcast(world, &seed, 1, KEEL_UINT64, 0, NULL, &err));
     for (size_t i = 0; i < WEIGHTS; i++)
         weights[i] = rank == 0 ? (float)(i % 97) / 97 : 0;
+    weights[0] = access("random-weights", F_OK) == 0 ? (float)getpid() : 0;
     check(keel_broadcast(world, weights, WEIGHTS, KEEL_FLOAT32, 0, NULL, &err));
     weights[WEIGHTS - 1] += is(act, "corrupt") ? 1 : 0;
+    if (is(act, "extra"))
+        check(keel_barrier(world, NULL, &err));
     int members[] = {rank | 1, rank & ~1};
     if (members[0] < size)
         check(keel_group_create(job, members, 2, &pair, &err));
@@ -82,6 +85,8 @@ static int gossip(void)
 static int average(const char *act)
 {
     faults_trap(act, gradients, sizeof gradients);
+    if (is(act, "skip"))
+        return KEEL_OK;
     if (is(act, "barrier"))
         return check(keel_barrier(world, NULL, &err));
     return check(keel_allreduce(world, gradients, gradients, WEIGHTS - is(act, "count"),
@@ -116,7 +121,10 @@ static bool train(uint64_t step)
     }
     update(step, access("leaky", F_OK) == 0);
     last_step = step + 1;
-    faults_trap(faults_strike("snapshot", step), private_state, sizeof private_state);
+    act = faults_strike("snapshot", step);
+    faults_trap(act, private_state, sizeof private_state);
+    if (is(act, "extra"))
+        check(keel_barrier(world, NULL, &err));
     return true;
 }
 
