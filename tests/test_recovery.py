@@ -87,11 +87,11 @@ def test_a_kill_before_anything_has_joined(faulty, unbroken, rank):
     [
         (["0:update:3:kill", "3:update:3:kill"], [0, 3]),
         (["1:step:3:kill", "1:replay:0:kill"], [1, 1]),
-        (["1:step:3:kill", "0:interrupted:3:kill"], [0, 1]),
+        (["1:collective:3:kill", "0:interrupted:3:kill"], [0, 1]),
         (["1:step:3:kill", "2:update:3:kill"], [1, 2]),
         (["0:snapshot:3:trap", "0:snapshot:4:trap", "2:snapshot:5:trap"], [0, 0, 2]),
         (["*:update:3:kill"], [0, 1, 2, 3]),
-        (["*:snapshot:3:trap"], [0, 1, 2, 3]),
+        (["*:snapshot:3:kill"], [0, 1, 2, 3]),
         (["*:step:0:kill"], [0, 1, 2, 3]),
     ],
 )

@@ -65,7 +65,9 @@ def test_no_python_executes_the_file_itself(run, tmp_path):
 
 def test_a_rank_inherits_nothing_of_the_agents(run):
     """No descriptor, no blocked or ignored signal, and not the raised limit on files."""
-    look = shell("ls /proc/$$/fd; grep -E '^Sig(Blk|Ign)' /proc/self/status; ulimit -Sn")
+    # Only signals 1 to 28: glibc keeps 32 and 33 for itself, and sets them as it likes.
+    masks = r"sed -En 's/^(Sig(Blk|Ign):).*(.{7})$/\1\3/p' /proc/self/status"
+    look = shell(f"ls /proc/$$/fd; {masks}; ulimit -Sn")
     lowered = {"preexec_fn": limit("NOFILE", 500, soft=True)}
     alone = subprocess.run(look, capture_output=True, text=True, **lowered).stdout
     assert run(*look, **lowered).stdout == alone

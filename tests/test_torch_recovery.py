@@ -87,8 +87,8 @@ def test_ddp_options_and_kinds_of_state(run):
     flags = "-n", 3, "--max-restarts", 20, OPTIONS
     job = run(*flags, *plan, "1:end:11", "2:accumulate:12", "0:unused:13", "0:end:16")
     assert results(job, 3) == results(run(*flags), 3)
-    # The last kill finds the other ranks breaking out of the loop.
-    assert strategies(job) == ["replace"] * 11 + ["restart"]
+    # The last kill finds the other ranks in the step, or already breaking out of the loop.
+    assert strategies(job)[:11] == ["replace"] * 11 and len(faults(job)) == 12
 
 
 @pytest.mark.parametrize("entry", ["model", "opt", "sched"])
