@@ -30,6 +30,7 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 pkg_check_modules(LIBEVENT REQUIRED IMPORTED_TARGET libevent_core)
+pkg_check_modules(LOG_READING REQUIRED IMPORTED_TARGET libhs libarchive)
 
 # keel_folder(NAME LIBRARIES...): the static library keel_NAME, from src/NAME and over LIBRARIES.
 function(keel_folder name)
@@ -49,6 +50,9 @@ keel_folder(coll keel_fabric keel_kernels PkgConfig::XXHASH)
 keel_folder(control keel_board)
 keel_folder(job keel_coll keel_state)
 keel_folder(agent keel_control keel_wire PkgConfig::JANSSON PkgConfig::LIBEVENT)
+keel_folder(watch keel_base)
+add_subdirectory(rules)
+keel_folder(diagnose keel_watch keel_rules PkgConfig::LOG_READING PkgConfig::JANSSON PkgConfig::XXHASH)
 
 # Whatever KEEL_API marks is exported, from whichever folder.
 add_library(keel SHARED $<TARGET_OBJECTS:keel_job> $<TARGET_OBJECTS:keel_base>)
@@ -67,7 +71,7 @@ function(keel_program name source)
   target_link_libraries(${name} PRIVATE ${ARGN})
 endfunction()
 
-keel_program(keel_cli ${PROJECT_SOURCE_DIR}/src/cli keel_agent)
+keel_program(keel_cli ${PROJECT_SOURCE_DIR}/src/cli keel_agent keel_diagnose)
 set_target_properties(keel_cli PROPERTIES OUTPUT_NAME keel)
 keel_program(keel-train ${PROJECT_SOURCE_DIR}/examples/train keel m)
 target_compile_options(keel-train PRIVATE -O3 -fno-math-errno)

@@ -201,7 +201,7 @@ static void tear_down(struct keel_agent *agent)
     keel_output_stop(agent->output, agent->config->shutdown_timeout_ns);
 }
 
-int keel_agent_run(struct keel_config *config, char **command)
+int keel_agent_run(struct keel_config *config, char **command, char **failed_logs)
 {
     struct keel_error err;
     struct keel_agent agent = {.config = config,
@@ -228,6 +228,7 @@ int keel_agent_run(struct keel_config *config, char **command)
     if (agent.events)
         keel_events_write(agent.events, "finished", json_pack("{s:i}", "status", agent.exit_status));
     keel_log(KEEL_INFO, "job %s ends with status %d", agent.job_id, agent.exit_status);
+    *failed_logs = agent.culprit >= 0 && agent.exit_status ? strdup(agent.job_dir_path) : NULL;
     tear_down(&agent);
     return agent.exit_status;
 }

@@ -5,6 +5,11 @@ enum { KEEL_CLI_FAILED = 1, KEEL_CLI_BAD_USAGE = 2 };
 
 int keel_cli_run(int argc, char **argv);
 int keel_cli_config(int argc, char **argv);
+int keel_cli_diagnose(int argc, char **argv);
+int keel_cli_parse(int argc, char **argv);
+
+/* Diagnose a failed job's logs, and say on standard error what that adds to the agent's words. */
+void keel_cli_explain_failure(char *log_folder);
 
 /* Print "keel: MESSAGE" on standard error and return status. */
 int keel_cli_fail(int status, const char *format, ...) __attribute__((format(printf, 2, 3)));

@@ -1,3 +1,5 @@
+#include <stdlib.h>
+
 #include "agent/agent.h"
 #include "base/settings_table.h"
 #include "cli/cli.h"
@@ -15,6 +17,7 @@ int keel_cli_run(int argc, char **argv)
 {
     struct keel_config config;
     struct keel_error err;
+    char *failed_logs = NULL;
     int rest, status;
     if (keel_config_load(&config, argc, argv, &rest, &err) != KEEL_OK)
         return keel_cli_fail(KEEL_CLI_BAD_USAGE, "%s", err.text);
@@ -24,7 +27,10 @@ int keel_cli_run(int argc, char **argv)
         status =
             keel_cli_fail(KEEL_CLI_BAD_USAGE, "no command to run; name one, as in `keel run -n 4 train.py`");
     else
-        status = keel_agent_run(&config, argv + rest);
+        status = keel_agent_run(&config, argv + rest, &failed_logs);
+    if (failed_logs)
+        keel_cli_explain_failure(failed_logs);
+    free(failed_logs);
     keel_config_free(&config);
     return status;
 }

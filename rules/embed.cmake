@@ -1,0 +1,10 @@
+# cmake -DOUTPUT=FILE -P embed.cmake: write the rule files beside this script as a table in C.
+file(GLOB paths ${CMAKE_CURRENT_LIST_DIR}/*.rules)
+set(source "#include \"diagnose/embedded.h\"\n\nconst struct keel_embedded keel_embedded_rules[] = {\n")
+foreach(path ${paths})
+  get_filename_component(name ${path} NAME)
+  file(READ ${path} hex HEX)
+  string(REGEX REPLACE "(..)" "0x\\1," bytes ${hex})
+  string(APPEND source "    {\"rules/${name}\", (const unsigned char[]){${bytes}0}},\n")
+endforeach()
+file(WRITE ${OUTPUT} "${source}    {0},\n};\n")

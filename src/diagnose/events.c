@@ -1,0 +1,75 @@
+/* Keel's own events. Each has a rule named keel.EVENT, or keel.fault.KIND, that says what it means. */
+#include <jansson.h>
+#include <stdlib.h>
+
+#include "diagnose/reader.h"
+
+#define LATEST_SECOND 1e11
+
+static int32_t number_of(const json_t *value)
+{
+    json_int_t number = json_is_integer(value) ? json_integer_value(value) : KEEL_NONE;
+    return number < 0 || number > INT32_MAX ? KEEL_NONE : (int32_t)number;
+}
+
+static struct keel_span span_of(const json_t *value)
+{
+    return (struct keel_span){json_string_value(value), json_string_length(value)};
+}
+
+static const struct keel_rule *rule_of(const struct keel_rules *rules, const json_t *event)
+{
+    const char *name = json_string_value(json_object_get(event, "event"));
+    const char *kind = json_string_value(json_object_get(event, "kind"));
+    if (!name || !json_object_get(event, "job") || !json_object_get(event, "version"))
+        return NULL;
+    if (strcmp(name, "finished") == 0 && number_of(json_object_get(event, "status")) != 0)
+        name = "failed";
+    char *plain = keel_format("keel.%s", name), *of_kind = keel_format("keel.%s.%s", name, kind ? kind : "");
+    const struct keel_rule *rule = keel_rules_find(rules, of_kind);
+    if (!rule)
+        rule = keel_rules_find(rules, plain);
+    free(plain);
+    free(of_kind);
+    return rule;
+}
+
+/* The message is what people want to read, so it stands for the line. */
+static void keep_for_each_rank(struct keel_reader *reader, const struct keel_rule *rule, const json_t *event,
+                               struct keel_line *line, int64_t number)
+{
+    const json_t *ranks = json_object_get(event, "ranks"), *hosts = json_object_get(event, "hosts");
+    struct keel_span message = span_of(json_object_get(event, "message"));
+    if (message.length) {
+        line->start = line->message = message.at;
+        line->end = message.at + message.length;
+    }
+    KEEL_EACH (take, rule->takes)
+        keel_pattern_match(take, line, &line->fields);
+    if (json_array_size(hosts) == 1)
+        line->fields.word[W_HOST] = span_of(json_array_get(hosts, 0));
+    for (size_t i = 0; i == 0 || i < json_array_size(ranks); i++) {
+        if (json_array_size(ranks))
+            line->fields.number[F_RANK] = number_of(json_array_get(ranks, i));
+        keel_keep(reader, rule, line, line->start, number);
+    }
+    keel_keep_save(reader);
+}
+
+void keel_keep_event(struct keel_reader *reader, struct keel_line *line, int64_t number)
+{
+    json_t *event = json_loadb(line->message, (size_t)(line->end - line->message), 0, NULL);
+    const struct keel_rule *rule = rule_of(reader->logs->rules, event);
+    if (rule) {
+        double seconds = json_number_value(json_object_get(event, "time"));
+        keel_fields_clear(&line->fields);
+        line->fields.flags = LINE_KEEL;
+        line->fields.time = seconds > 0 && seconds < LATEST_SECOND ? (int64_t)(seconds * 1000) : 0;
+        line->fields.number[F_RANK] = number_of(json_object_get(event, "rank"));
+        line->fields.number[F_PID] = number_of(json_object_get(event, "pid"));
+        line->fields.word[W_HOST] = span_of(json_object_get(event, "host"));
+        line->fields.word[W_GROUP] = span_of(json_object_get(event, "job"));
+        keep_for_each_rank(reader, rule, event, line, number);
+    }
+    json_decref(event);
+}

@@ -1,0 +1,180 @@
+/* Which rule takes a line, and with which fields. */
+#include <stdio.h>
+#include <strings.h>
+
+#include "diagnose/reader.h"
+
+/* How far context reaches, in lines; other ranks' tracebacks may stand in between. */
+enum { CONTEXT_REACH = 40, LONGEST_LIST = 1 << 16 };
+
+static uint64_t writer_of(const struct keel_fields *fields)
+{
+    uint64_t writer = keel_mix((uint64_t)fields->number[F_RANK], (uint64_t)fields->number[F_TASK]);
+    writer = keel_mix(writer, (uint64_t)fields->number[F_LOCAL]);
+    if (fields->flags & LINE_OWN_HOST)
+        writer = keel_mix(writer, keel_hash(fields->word[W_HOST].at, fields->word[W_HOST].length));
+    return writer | 1;
+}
+
+static bool reaches(const struct keel_context *context, uint64_t writer, int64_t number)
+{
+    return context->writer == writer && number - context->line <= CONTEXT_REACH;
+}
+
+static void remember(struct keel_context *context, uint64_t writer, const struct keel_fields *fields,
+                     int64_t number)
+{
+    if (!reaches(context, writer, number)) {
+        *context = (struct keel_context){.writer = writer};
+        memset(context->number, 0xff, sizeof context->number);
+    }
+    context->line = number;
+    for (int f = 0; f < F_COUNT; f++)
+        if (fields->number[f] != KEEL_NONE)
+            context->number[f] = fields->number[f];
+    for (int w = 0; w < W_COUNT; w++)
+        if (fields->word[w].length)
+            snprintf(context->word[w], sizeof context->word[w], "%.*s", (int)fields->word[w].length,
+                     fields->word[w].at);
+}
+
+static void inherit(const struct keel_context *context, struct keel_fields *fields)
+{
+    for (int f = 0; f < F_COUNT; f++)
+        if (fields->number[f] == KEEL_NONE)
+            fields->number[f] = context->number[f];
+    for (int w = 0; w < W_COUNT; w++)
+        if (!fields->word[w].length)
+            fields->word[w] = (struct keel_span){context->word[w], strlen(context->word[w])};
+}
+
+static bool outranks(const struct keel_rules *rules, const struct keel_pattern *a,
+                     const struct keel_pattern *b)
+{
+    const struct keel_rule *left = &rules->all.at[a->rule], *right = &rules->all.at[b->rule];
+    if (left->users != right->users)
+        return left->users;
+    if (left->role != right->role)
+        return left->role < right->role;
+    return a->weight != b->weight ? a->weight > b->weight : a < b;
+}
+
+/* Candidates are tried from the best down, so that usually one match is all it takes. */
+const struct keel_rule *keel_take_line(struct keel_reader *reader, struct keel_line *line, const char **focus)
+{
+    const struct keel_rules *rules = reader->logs->rules;
+    const struct keel_pattern *patterns = rules->patterns.at;
+    uint32_t *ids = reader->candidates.at;
+    for (size_t left = reader->candidates.count; left > 0; left--) {
+        size_t best = 0;
+        for (size_t i = 1; i < left; i++)
+            if (outranks(rules, &patterns[ids[i]], &patterns[ids[best]]))
+                best = i;
+        if ((*focus = keel_pattern_match(&patterns[ids[best]], line, &line->fields)))
+            return &rules->all.at[patterns[ids[best]].rule];
+        ids[best] = ids[left - 1];
+    }
+    return NULL;
+}
+
+static void keep_each_listed(struct keel_reader *reader, const struct keel_rule *rule, struct keel_line *line,
+                             const char *focus, int64_t number)
+{
+    const char *at = line->fields.list.at, *end = at + line->fields.list.length;
+    for (int left = LONGEST_LIST; at < end;) {
+        int32_t low, high;
+        const char *next = keel_read_number(at, end, &low);
+        if (!next) {
+            at++;
+            continue;
+        }
+        high = low;
+        const char *range_end = keel_read_number(keel_read_text(next, end, "-"), end, &high);
+        at = range_end ? range_end : next;
+        for (int64_t value = low; value <= high && left > 0; value++, left--) {
+            line->fields.number[line->fields.list_field] = (int32_t)value;
+            keel_keep(reader, rule, line, focus, number);
+        }
+    }
+}
+
+/* Where writers share a line, the last label before the match is the right one. */
+static void find_inner_rank(struct keel_line *line, const char *focus)
+{
+    int32_t rank;
+    for (const char *at = line->message; at < focus && (at = memchr(at, '[', (size_t)(focus - at))); at++)
+        if (keel_read_text(keel_read_number(keel_read_text(at, focus, "[rank"), focus, &rank), focus, "]:"))
+            line->fields.number[F_RANK] = rank;
+}
+
+void keel_judge_line(struct keel_reader *reader, struct keel_line *line, int64_t number)
+{
+    const char *focus;
+    uint64_t writer = writer_of(&line->fields);
+    const struct keel_rule *rule = keel_take_line(reader, line, &focus);
+    if (rule && rule->role != ROLE_FACT)
+        reader->taken[(uint64_t)number % KEEL_RECENT_LINES] = number;
+    if (!rule || rule->role == ROLE_HARMLESS || keel_rules_ignore(reader->logs->rules, line))
+        return;
+    if (rule == reader->event) {
+        keel_keep_event(reader, line, number);
+        return;
+    }
+    find_inner_rank(line, focus);
+    KEEL_EACH (take, rule->takes)
+        keel_pattern_match(take, line, &line->fields);
+    struct keel_context *context = &reader->contexts[(writer >> 1) % KEEL_CONTEXTS];
+    if (rule->role == ROLE_CONTEXT) {
+        remember(context, writer, &line->fields, number);
+        return;
+    }
+    if (rule->inherits && reaches(context, writer, number)) {
+        inherit(context, &line->fields);
+        context->writer = 0;
+    }
+    if (line->fields.list.length)
+        keep_each_listed(reader, rule, line, focus, number);
+    else
+        keel_keep(reader, rule, line, focus, number);
+}
+
+/* A counter or a loss, followed by its number. Bars do not count: they are drawn again at exit. */
+static bool shows_progress(const struct keel_line *line)
+{
+    static const char *const words[] = {"loss", "step", "iter", "epoch"};
+    static const char *const other_uses[] = {"rror", "srun: ", "slurm", "ailed", "heckpoint"};
+    const char *end = line->end - line->start > 300 ? line->start + 300 : line->end;
+    bool found = false;
+    if (line->fields.flags & (LINE_SYSTEM | LINE_CANN | LINE_SEVERE))
+        return false;
+    for (const char *at = line->start; at + 3 <= end; at++) {
+        if (at > line->start && keel_is_letter(at[-1]))
+            continue;
+        if (keel_read_text(at, end, "%|") || keel_read_text(at, end, "nan") || keel_read_text(at, end, "NaN"))
+            return false;
+        for (size_t i = 0; i < KEEL_COUNT_OF(words) && !found; i++) {
+            size_t length = strlen(words[i]);
+            if ((*at | 0x20) != words[i][0] || (size_t)(end - at) <= length ||
+                strncasecmp(at, words[i], length) != 0)
+                continue;
+            const char *next = keel_read_text(at + length, end, "ation");
+            for (next = next ? next : at + length; next < end && *next && strchr(" :='\"[(", *next);)
+                next++;
+            found = next > at + length && next < end && keel_is_digit(*next);
+        }
+    }
+    for (size_t i = 0; i < KEEL_COUNT_OF(other_uses) && found; i++)
+        found = !memmem(line->start, (size_t)(end - line->start), other_uses[i], strlen(other_uses[i]));
+    return found;
+}
+
+void keel_survey_line(struct keel_reader *reader, struct keel_line *line, int64_t number)
+{
+    /* Of a system log, only the host and the span of time matter. */
+    if (line->fields.flags & LINE_SYSTEM)
+        memset(line->fields.number, 0xff, sizeof line->fields.number);
+
+    bool advances = reader->taken[(uint64_t)number % KEEL_RECENT_LINES] != number && shows_progress(line);
+    line->fields.flags &= ~(unsigned)(LINE_MILD | LINE_SEVERE);
+    keel_keep(reader, advances ? reader->progress : reader->seen, line, line->start, number);
+}

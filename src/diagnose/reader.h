@@ -1,0 +1,84 @@
+/* One thread's tools for turning bytes into clues. */
+#pragma once
+
+#include "base/util.h"
+#include "diagnose/logs.h"
+#include "diagnose/search.h"
+#include "diagnose/stream.h"
+
+#define KEEL_BLOCK (128 * KEEL_KIB)
+#define KEEL_LONGEST_LINE (16 * KEEL_KIB)
+#define KEEL_CONTEXTS 64
+#define KEEL_RECENT_LINES 512
+
+/* Fields that wait for a later line of the same writer. */
+struct keel_context {
+    uint64_t writer;
+    int64_t line; /* 0: free */
+    int32_t number[F_COUNT];
+    char word[W_COUNT][64];
+};
+
+/* The clues of one kind from one writer. */
+struct keel_series {
+    int32_t first, last;      /* in the source's clues; `last` may be KEEL_NONE */
+    struct keel_span unsaved; /* the last one's text, while it still lies in the block */
+};
+
+struct keel_reader {
+    struct keel_logs *logs;
+    struct keel_searcher *searcher;
+    char *block;
+    struct keel_sources *out;
+    const struct keel_rule *seen, *progress, *event;
+    uint64_t *pattern_visit, visit; /* so that a line tries each pattern once */
+    KEEL_LIST(uint32_t) candidates;
+
+    /* About the source being read. */
+    struct keel_source *source;
+    bool warming; /* these lines belong to the piece before: keep only their context */
+    struct keel_context contexts[KEEL_CONTEXTS];
+    int64_t taken[KEEL_RECENT_LINES]; /* the numbers of lines that a rule took, each at its remainder */
+    struct keel_map series_by_key, series_of_rule;
+    KEEL_LIST(struct keel_series) series;
+    KEEL_LIST(int32_t) unsaved;
+};
+
+struct keel_reader *keel_reader_create(struct keel_logs *logs, const struct keel_search *search);
+void keel_reader_destroy(struct keel_reader *reader);
+
+/* Add to reader->out whatever a file holds: a log, metrics, a digest, or an archive of such. */
+void keel_read_file(struct keel_reader *reader, struct keel_file_stream *file, const char *name);
+
+/* Whether a file that starts so is a plain log, which can be read in pieces. */
+bool keel_is_plain_log(struct keel_span head);
+
+/* Scan a log into `source`. Its first `lead` bytes only give context, and must end a line. */
+void keel_scan(struct keel_reader *reader, struct keel_stream *stream, struct keel_source *source,
+               size_t lead);
+
+/* The best of reader->candidates that matches, or NULL. Its captures go into the line's fields. */
+const struct keel_rule *keel_take_line(struct keel_reader *reader, struct keel_line *line,
+                                       const char **focus);
+
+/* Let the best of reader->candidates take a line, and keep what it makes of it. */
+void keel_judge_line(struct keel_reader *reader, struct keel_line *line, int64_t number);
+
+/* Note who wrote an ordinary line, and whether it shows the job advancing. */
+void keel_survey_line(struct keel_reader *reader, struct keel_line *line, int64_t number);
+
+/* Keep a line as a clue. `focus` is where the match starts. Call keel_keep_save before the line's memory
+ * changes, and keel_keep_end when its source ends. */
+void keel_keep(struct keel_reader *reader, const struct keel_rule *rule, const struct keel_line *line,
+               const char *focus, int64_t number);
+void keel_keep_save(struct keel_reader *reader);
+void keel_keep_end(struct keel_reader *reader);
+
+/* Keep a line of Keel's own events. */
+void keel_keep_event(struct keel_reader *reader, struct keel_line *line, int64_t number);
+
+bool keel_is_metrics(struct keel_span head);
+void keel_read_metrics(struct keel_reader *reader, struct keel_stream *stream, struct keel_source *source);
+
+bool keel_is_digest(struct keel_span head);
+void keel_read_digest(struct keel_reader *reader, struct keel_stream *stream, const char *name);

@@ -1,0 +1,243 @@
+/* The order of questions: from Keel's own word down to the faintest sign. The first that has an answer gives
+ * the root; then whatever explains that takes its place. */
+#include "diagnose/verdict.h"
+
+#include <signal.h>
+#include <stdlib.h>
+
+#include "base/util.h"
+
+static bool is_live(const struct keel_clue *clue, enum keel_role role)
+{
+    return clue->standing == STANDING_LIVE && keel_role_of(clue) == role;
+}
+
+/* Of equals, one that names a class or a reason says more than one that merely came first. */
+static const struct keel_clue *first_in_role(const struct keel_case *c, enum keel_role role)
+{
+    const struct keel_clue *best = NULL;
+    int best_worth = 0;
+    KEEL_EACH_CLUE (clue, c) {
+        if (!is_live(clue, role) || (keel_is_system(clue) && role != ROLE_ENDING))
+            continue;
+        int worth = role == ROLE_ENDING ? clue->rule->firm
+                    : role == ROLE_EXIT ? keel_rank_of(c, clue) != KEEL_NONE
+                                        : (clue->rule->class != CLASS_UNKNOWN) +
+                                              (clue->rule->class == CLASS_COLLECTIVE_MISMATCH);
+        if (!best || worth > best_worth || (worth == best_worth && keel_precedes(c, clue, best))) {
+            best = clue;
+            best_worth = worth;
+        }
+    }
+    return best;
+}
+
+static bool conclude(struct keel_case *c, struct keel_verdict *verdict, const struct keel_clue *root)
+{
+    if (root) {
+        keel_verdict_root(c, verdict, root);
+        keel_blame_root(c, verdict);
+    }
+    return root;
+}
+
+/* Keel watched the ranks from outside: its last fault is the one that ended the job. */
+static bool ask_keel(struct keel_case *c, struct keel_verdict *verdict)
+{
+    const struct keel_clue *last = NULL;
+    KEEL_EACH_CLUE (clue, c)
+        if (is_live(clue, ROLE_ACCUSE) && (clue->flags & LINE_KEEL) &&
+            (!last || keel_precedes(c, last, clue)))
+            last = clue;
+    if (!last)
+        return false;
+    keel_verdict_root(c, verdict, last);
+    KEEL_EACH_CLUE (clue, c)
+        if (clue->source == last->source && clue->line == last->line && clue->rule == last->rule &&
+            clue->process >= 0)
+            KEEL_PUSH(verdict->culprits, clue->process);
+    if (last->word[W_HOST])
+        KEEL_PUSH(verdict->hosts, last->word[W_HOST]);
+    return true;
+}
+
+static bool ask_causes(struct keel_case *c, struct keel_verdict *verdict)
+{
+    const struct keel_clue *cause = keel_first_cause(c), *ending = first_in_role(c, ROLE_ENDING);
+    if (cause && ending && ending->rule->firm && cause->number[F_SIGNAL] == SIGKILL)
+        return false;
+    if (!conclude(c, verdict, cause))
+        return false;
+    /* Nothing says whose error it is; the ranks that then waited show whose it is not. */
+    const struct keel_clue *wait = first_in_role(c, ROLE_WAIT),
+                           *lost = wait ? wait : first_in_role(c, ROLE_LOST);
+    if (lost && !verdict->culprits.count && !verdict->alike && verdict->rule->blames == BLAMES_SELF) {
+        struct keel_verdict of_waits = {0};
+        keel_blame_waits(c, &of_waits, lost);
+        if (of_waits.grounds == keel_rules_find(c->rules, "blame.absent") && of_waits.culprits.count == 1) {
+            KEEL_PUSH(verdict->culprits, of_waits.culprits.at[0]);
+            verdict->grounds = of_waits.grounds;
+        }
+        keel_verdict_free(&of_waits);
+    }
+    return true;
+}
+
+/* Those whom most others accuse. */
+static bool ask_accusers(struct keel_case *c, struct keel_verdict *verdict)
+{
+    const struct keel_clue *first = first_in_role(c, ROLE_ACCUSE);
+    struct keel_map votes = {0};
+    int32_t most = 0;
+    if (!first)
+        return false;
+    keel_verdict_root(c, verdict, first);
+    KEEL_EACH_CLUE (clue, c) {
+        int32_t accused = is_live(clue, ROLE_ACCUSE) ? keel_peer_of(c, clue, 0) : KEEL_NONE;
+        if (accused == KEEL_NONE)
+            continue;
+        int32_t count = ++*keel_map_at(&votes, (uint64_t)accused + 1) + 1;
+        most = KEEL_GREATER(most, count);
+        if (clue->process != KEEL_NONE && clue->process != accused)
+            KEEL_PUSH(verdict->waits, (struct keel_wait_edge){clue->process, accused});
+    }
+    for (size_t i = 0; i < c->processes.count && most > 0; i++)
+        if (keel_map_get(&votes, i + 1) + 1 == most)
+            KEEL_PUSH(verdict->culprits, (int32_t)i);
+    if (most == 0 && first->word[W_PEER_ADDR])
+        KEEL_PUSH(verdict->hosts, first->word[W_PEER_ADDR]);
+    keel_map_free(&votes);
+    return true;
+}
+
+static bool ask_exits(struct keel_case *c, struct keel_verdict *verdict)
+{
+    const struct keel_clue *exit = first_in_role(c, ROLE_EXIT), *echo = first_in_role(c, ROLE_ECHO);
+    if (!exit || keel_rank_of(c, exit) == KEEL_NONE)
+        return false;
+    conclude(c, verdict, exit);
+    if (echo && echo->rule->class != CLASS_UNKNOWN)
+        keel_verdict_root(c, verdict, echo);
+    return true;
+}
+
+static bool blame_waiting(struct keel_case *c, struct keel_verdict *verdict, const struct keel_clue *first)
+{
+    if (first) {
+        keel_verdict_root(c, verdict, first);
+        keel_blame_waits(c, verdict, first);
+    }
+    return first;
+}
+
+static bool ask_waits(struct keel_case *c, struct keel_verdict *verdict)
+{
+    return blame_waiting(c, verdict, first_in_role(c, ROLE_WAIT));
+}
+
+/* A bare cancellation is also how a launcher cleans up after a failure. */
+static bool ask_endings(struct keel_case *c, struct keel_verdict *verdict)
+{
+    const struct keel_clue *ending = first_in_role(c, ROLE_ENDING);
+    KEEL_EACH_CLUE (clue, c)
+        if (ending && !ending->rule->firm && keel_stands_above(c, clue, ending) &&
+            (is_live(clue, ROLE_LOST) || is_live(clue, ROLE_EXIT) || is_live(clue, ROLE_ECHO)))
+            return false;
+    return conclude(c, verdict, ending);
+}
+
+static bool ask_lost_peers(struct keel_case *c, struct keel_verdict *verdict)
+{
+    return blame_waiting(c, verdict, first_in_role(c, ROLE_LOST));
+}
+
+static bool ask_other_signs(struct keel_case *c, struct keel_verdict *verdict)
+{
+    static const enum keel_role signs[] = {ROLE_ECHO, ROLE_EXIT, ROLE_TROUBLE, ROLE_STOP};
+    for (size_t i = 0; i < KEEL_COUNT_OF(signs); i++) {
+        const struct keel_clue *sign = first_in_role(c, signs[i]);
+        if (sign && signs[i] == ROLE_STOP) { /* those whom a launcher stops are not to blame */
+            keel_verdict_root(c, verdict, sign);
+            return true;
+        }
+        if (conclude(c, verdict, sign))
+            return true;
+    }
+    return false;
+}
+
+/* A process that began again and never said which rank it is hangs in its start-up. */
+static bool ask_restarted(struct keel_case *c, struct keel_verdict *verdict)
+{
+    bool others_came_back = false;
+    const struct keel_clue *stuck = NULL;
+    KEEL_EACH_CLUE (clue, c) {
+        if (!(clue->flags & LINE_STARTS_AGAIN) || clue->process == KEEL_NONE)
+            continue;
+        others_came_back |= keel_rank_of(c, clue) != KEEL_NONE;
+        stuck = keel_rank_of(c, clue) == KEEL_NONE ? clue : stuck;
+    }
+    if (!stuck || !others_came_back)
+        return false;
+    KEEL_PUSH(verdict->chain, stuck);
+    KEEL_PUSH(verdict->culprits, stuck->process);
+    verdict->rule = keel_rules_find(c->rules, "blame.not-back");
+    verdict->class = verdict->rule->class;
+    return true;
+}
+
+static int gravity(enum keel_class class)
+{
+    return class == CLASS_DEVICE_HARDWARE ? 3 : class == CLASS_HOST_HARDWARE ? 2 : class == CLASS_HOST_OOM;
+}
+
+static bool ask_systems(struct keel_case *c, struct keel_verdict *verdict)
+{
+    const struct keel_clue *worst = NULL;
+    KEEL_EACH_CLUE (clue, c) {
+        if (!is_live(clue, ROLE_CAUSE))
+            continue;
+        int graver = worst ? gravity(clue->rule->class) - gravity(worst->rule->class) : 1;
+        if (graver > 0 || (graver == 0 && keel_precedes(c, clue, worst)))
+            worst = clue;
+    }
+    return conclude(c, verdict, worst);
+}
+
+static void blame_slow(struct keel_case *c, struct keel_verdict *verdict, const struct keel_clue *gravest)
+{
+    keel_verdict_root(c, verdict, gravest);
+    verdict->slow = true;
+    KEEL_EACH_CLUE (clue, c) {
+        if (clue->rule == gravest->rule && clue->process != KEEL_NONE)
+            KEEL_PUSH(verdict->culprits, clue->process);
+        if (clue->rule == gravest->rule && clue->word[W_HOST])
+            KEEL_PUSH(verdict->hosts, clue->word[W_HOST]);
+    }
+}
+
+void keel_reach_verdict(struct keel_case *c, struct keel_verdict *verdict)
+{
+    static bool (*const questions[])(struct keel_case *, struct keel_verdict *) = {
+        ask_keel,    ask_causes,     ask_accusers,    ask_exits,     ask_waits,
+        ask_endings, ask_lost_peers, ask_other_signs, ask_restarted, ask_systems,
+    };
+    const struct keel_clue *slow = keel_find_slow(c);
+    *verdict = (struct keel_verdict){.class = CLASS_NONE, .rule = keel_rules_of_class(c->rules, CLASS_NONE)};
+    for (size_t i = 0; i < KEEL_COUNT_OF(questions) && !c->finished; i++) {
+        if (questions[i](c, verdict)) {
+            keel_deepen(c, verdict);
+            return;
+        }
+    }
+    if (slow)
+        blame_slow(c, verdict, slow);
+}
+
+void keel_verdict_free(struct keel_verdict *verdict)
+{
+    free(verdict->chain.at);
+    free(verdict->culprits.at);
+    free(verdict->hosts.at);
+    free(verdict->waits.at);
+}
