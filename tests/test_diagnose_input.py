@@ -1,0 +1,243 @@
+"""What `keel diagnose` and `keel parse` take and print: forms of input, limits, users' rules, the page."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import os
+import resource
+import tarfile
+import zipfile
+from html.parser import HTMLParser
+
+import pytest
+from diagnosing import Ascend, diagnose, failed, keel, raised, steps, verdict, watchdog, write
+
+LINES = [*steps(1), *raised(1, "OSError: [Errno 28] No space left on device"), watchdog(0), failed(1)]
+TEXT = "\n".join(LINES) + "\n"
+DATA = TEXT.encode()
+FULL = ("disk-full", [1])
+
+
+def tar(members):
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        for name, data in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return packed.getvalue()
+
+
+def zipped(members):
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return packed.getvalue()
+
+
+FORMS = {
+    "crlf": TEXT.replace("\n", "\r\n"),
+    "no-last-newline": TEXT[:-1],
+    "colour": TEXT.replace("space", "\x1b[1;31mspace\x1b[0m").replace("[rank", "\x1b[36m[rank"),
+    "progress-bar": TEXT.replace("[rank1]", "\r 9%|#| 9/99 [00:01<00:09]\r10%|#| 10/99 [00:01<00:09][rank1]"),
+    "invalid-utf-8": DATA.replace(b"OSError", b"\xff\xc3 OSError"),
+    "utf-8-mark": TEXT.encode("utf-8-sig"),
+    "utf-16": TEXT.encode("utf-16"),
+    "utf-16-be-unmarked": TEXT.encode("utf-16-be"),
+    "hole": bytes(200_000) + DATA,
+    "prefixes": [
+        f"[pod/a/b] 2025-03-01T10:00:00.1Z 0: (Worker pid={7 + ('rank1' in line)}) {line}" for line in LINES
+    ],
+    "gzip": gzip.compress(DATA),
+    "bzip2": bz2.compress(DATA),
+    "xz": lzma.compress(DATA),
+    "nested": zipped({"a.tgz": tar({"../x/train.log.gz": gzip.compress(TEXT.encode("utf-16"))})}),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_form_changes_nothing(tmp_path, form):
+    found = diagnose(write(tmp_path, {"saved": FORMS[form]}))
+    assert (found["class"], found["root_ranks"], found["evidence"][0]["line"]) == (*FULL, 5)
+    assert found["not_read"] == []
+    assert os.listdir(tmp_path) == ["saved"]
+
+
+def test_standard_input():
+    assert verdict(input=DATA) == verdict("-", input=gzip.compress(DATA)) == FULL
+
+
+def test_what_was_not_read_is_listed(tmp_path):
+    nested = DATA
+    for _ in range(5):
+        nested = tar({"inner": nested})
+    cut = gzip.compress(os.urandom(200_000).hex("\n", 40).encode())[:-5000]
+    files = {
+        "a.log": TEXT,
+        "core": b"\x7fELF" + bytes(99),
+        "cut.gz": cut,
+        "deep.tgz": nested,
+        "long.log": "x" * 300_000,
+    }
+    write(tmp_path, files)
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "loop").symlink_to(tmp_path)
+    (tmp_path / "dangling").symlink_to("nowhere")
+    found = diagnose(".", cwd=tmp_path)
+    reasons = {entry["file"].split("/")[1]: entry["reason"] for entry in found["not_read"]}
+    assert found["class"] == "disk-full"
+    assert sorted(reasons) == ["core", "cut.gz", "dangling", "deep.tgz", "long.log", "pipe"]
+    assert "nested more than 4" in reasons["deep.tgz"] and "16 KiB" in reasons["long.log"]
+
+
+def test_an_error_in_an_endless_line_is_found(tmp_path):
+    assert verdict(write(tmp_path, {"a.log": "." * 500_000 + LINES[4] + "." * 500_000})) == FULL
+
+
+def test_expansion_is_cut_short(tmp_path):
+    bomb = bz2.compress(DATA) + bz2.compress(bytes(8 << 20)) * 5000
+    found = diagnose(write(tmp_path, {"bomb.bz2": bomb}))
+    assert found["class"] == "disk-full"
+    assert "expands more than 500 times" in found["not_read"][0]["reason"]
+
+
+def test_a_large_log_is_read_in_pieces_with_the_same_result(tmp_path):
+    filler = 700_000
+    write(tmp_path, {"big.log": ("x" * 59 + "\n") * filler + TEXT + "y" * 59 + "\n"})
+    found = diagnose(tmp_path, "--threads", 3)
+    assert found == diagnose(tmp_path, "--threads", 1)
+    assert (found["evidence"][0]["line"], found["read"]["lines"]) == (filler + 5, filler + len(LINES) + 1)
+
+
+def test_a_cause_survives_a_flood_of_different_errors(tmp_path):
+    flood = "".join(
+        f"n1:{pid}:1 [0] NCCL WARN Connection closed by remote peer{' ' * 300}.\n"
+        for pid in range(1000, 160_000)
+    )
+    found = diagnose(write(tmp_path, {"a.log": flood + TEXT}))
+    assert (found["class"], found["root_ranks"]) == FULL
+    assert "too many different errors" in found["notes"][0]
+
+
+def test_more_servers_than_descriptors(tmp_path):
+    write(
+        tmp_path,
+        {f"node{n}/out": [watchdog(n)] if n != 217 else steps(1, label="[rank217]:") for n in range(300)},
+    )
+    found = diagnose(tmp_path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (80, 80)))
+    assert (found["root_ranks"], found["root_hosts"], found["not_read"]) == ([217], ["node217"], [])
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["nowhere"], "cannot read nowhere"),
+        (["empty"], "found no log"),
+        (["a.log", "--jsno"], "--json"),
+        (["a.log", "--html"], "needs a value"),
+        (["a.log", "--html", "nowhere/a.html"], "cannot write"),
+        (["a.log", "--threads=0"], "1 to 1024"),
+        (["a.log", "--rules", "a.log"], "a.log:1: a rule file starts with"),
+        (["a.log", "--rules", "new.rules"], "this Keel reads format 1"),
+        (["a.log", "--rules", "bad.rules"], "bad.rules:3: {rnk} is no field"),
+        (["a.log", "--rules", "bad.json"], 'A: "regex.in" must be'),
+        (["a.log", "--ignore", "bad.json"], "blacklist"),
+        (["new.keel"], "a format that this Keel does not read"),
+    ],
+)
+def test_what_cannot_be_done(tmp_path, words, message):
+    files = {
+        "a.log": TEXT,
+        "empty": "",
+        "new.rules": "keel-rules 2",
+        "bad.json": '{"A": {}}',
+        "new.keel": '{"keel-parse":2}\n',
+    }
+    write(tmp_path, files | {"bad.rules": ["keel-rules 1", "cause a", "match abc {rnk}"]})
+    done = keel("diagnose", *words, cwd=tmp_path)
+    assert done.returncode == 2
+    assert message in done.stderr.decode()
+
+
+def test_a_users_rule(tmp_path):
+    rules = [
+        "keel-rules 1",
+        "cause site.store data-io",
+        "  match store {lost|gone} on rank {rank}",
+        "  advice Call Sam.",
+    ]
+    write(
+        tmp_path,
+        {"site.rules": "\r\n".join(rules).encode("utf-16"), "a.log": ["store gone on rank 5", watchdog(0)]},
+    )
+    found = diagnose("a.log", "--rules", "site.rules", cwd=tmp_path)
+    assert (found["class"], found["root_ranks"], found["advice"]) == ("data-io", [5], "Call Sam.")
+
+
+def test_faultdiags_rules_and_their_effects(tmp_path):
+    entity = {
+        "attribute.cause_en": "Pool {full}",
+        "attribute.suggestion_en": ["Wait.", "Retry."],
+        "source_file": "OS",
+    }
+    entity |= {"regex.in": [["pool*", "{full}"], ["never"]], "rule": [{"dst_code": "errno.no-space"}]}
+    write(
+        tmp_path, {"site.json": json.dumps({"SITE_01": entity}), "a.log": TEXT, "b.log": "pool* 3 is {full}"}
+    )
+    found = diagnose("a.log", "b.log", "--rules=site.json", cwd=tmp_path)
+    assert (found["rule"], found["cause"], found["advice"]) == ("SITE_01", "Pool {full}", "Wait. Retry.")
+
+
+@pytest.mark.parametrize(
+    "ignores", ["# ours\n  No space left  \n", '{"blacklist": [["device", "Errno 28"]]}']
+)
+def test_ignore_lists(tmp_path, ignores):
+    write(tmp_path, {"ignore": ignores, "a.log": TEXT})
+    assert verdict("a.log", "--ignore", "ignore", cwd=tmp_path) == ("unknown", [1])
+
+
+def test_parse_files_stand_for_the_logs(tmp_path):
+    job = Ascend()
+    job.join()
+    for rank in 0, 1, 3:
+        job.time_out(rank)
+    for step in range(5000):
+        job.log(2, 1, f"ordinary line {step}", "INFO")
+    write(tmp_path, job.files)
+    for worker, name in enumerate("ab"):
+        done = keel("parse", "process_log", "--host", f"npu-{name}", cwd=tmp_path / f"worker-{worker}")
+        write(tmp_path, {f"parsed/{name}": done.stdout})
+        assert len(done.stdout) < 5000
+    found = diagnose(tmp_path / "parsed")
+    assert (found["root_ranks"], found["root_hosts"]) == ([2], ["npu-b"])
+    write(tmp_path, {"parsed/b": done.stdout.rpartition(b'{"end"')[0]})
+    assert "cut short" in diagnose(tmp_path / "parsed")["not_read"][0]["reason"]
+
+
+MARKUP = "</pre></title><script>alert(1)</script><img src=x onerror=alert(2)>\"'&amp;"
+
+
+def test_log_text_cannot_steer_the_terminal(tmp_path):
+    lines = [
+        *raised(1, "KeyError: \x1b]0;title\x07\x9b2J\u202e\x08 " + "long " * 200),
+        *map(watchdog, [0, 2, 3]),
+        failed(1),
+    ]
+    screen = keel("diagnose", ".", cwd=write(tmp_path, {"a\x1b[2J.log": lines})).stdout.decode()
+    assert screen.startswith("Culprit   rank 1\n")
+    assert all(line.isprintable() and len(line) <= 120 for line in screen.split("\n"))
+    assert screen.count("\n") <= 24
+
+
+def test_log_text_stays_text_in_the_page(tmp_path):
+    write(tmp_path, {"<b>/<i>.log": [*raised(1, f"KeyError: {MARKUP}"), watchdog(0), watchdog(2)]})
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.handle_data = texts.append
+    parser.feed(keel("diagnose", tmp_path, "--html", "-").stdout.decode())
+    assert not {"script", "img", "i", "link"} & {tag for tag, _ in tags}
+    assert {"timeline", "waits"} <= {attributes.get("id") for _, attributes in tags}
+    assert f"[rank1]: KeyError: {MARKUP}" in texts

@@ -1,0 +1,248 @@
+"""Causes against symptoms, identities, attempts and clocks, in logs of PyTorch, NCCL, Slurm and Linux."""
+
+import pytest
+from diagnosing import (
+    at,
+    diagnose,
+    failed,
+    kernel,
+    nccl_ready,
+    raised,
+    steps,
+    stopped,
+    torchrun,
+    verdict,
+    watchdog,
+    write,
+)
+
+OOM = "torch.OutOfMemoryError: CUDA out of memory. GPU 1 has a total capacity of 79 GiB"
+CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4711"
+TIME_LIMIT = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2025-03-01T10:20:00 DUE TO TIME LIMIT ***"
+XID = "NVRM: Xid (PCI:0000:5e:00): 79, pid='<unknown>', GPU has fallen off the bus."
+READY = [nccl_ready(f"n{rank // 2}", rank, 4, "5e" if rank % 2 else "3b") for rank in range(4)]
+IDLE = "[rank2]:[E ProcessGroupNCCL.cpp:1746] Last enqueued NCCL work: 6, last completed NCCL work: 6."
+ALL_WAIT = [watchdog(rank) for rank in range(4)]
+
+CASES = {
+    "a gap among those who wait": ("collective-timeout", [2], [watchdog(0), watchdog(1), watchdog(3)]),
+    "the last rank is known only by its pid": (
+        "collective-timeout",
+        [3],
+        [*ALL_WAIT[:3], stopped(1), stopped(2), stopped(3), failed(0, -6)],
+    ),
+    "the launcher ended most before they timed out": (
+        "collective-timeout",
+        [],
+        [watchdog(0), stopped(1), stopped(2), stopped(3), failed(0, -6)],
+    ),
+    "a rank says that it was idle": (
+        "collective-timeout",
+        [2],
+        [watchdog(0), IDLE, *map(stopped, [1, 2, 3]), failed(0, -6)],
+    ),
+    "all wait alike": ("collective-timeout", [], [*ALL_WAIT, failed(1, -6)]),
+    "another operation": ("collective-mismatch", [3], [*ALL_WAIT[:3], watchdog(3, op="BROADCAST")]),
+    "another size": ("collective-mismatch", [0], [watchdog(0, size=32), *ALL_WAIT[1:]]),
+    "an all-to-all's sizes may differ": (
+        "collective-timeout",
+        [],
+        [watchdog(rank, op="ALLTOALL_BASE", size=8 + (rank == 1)) for rank in range(4)],
+    ),
+    "groups count their collectives apart": (
+        "collective-timeout",
+        [],
+        [watchdog(rank, seq=7 + rank // 2 * 90, member=rank % 2) for rank in range(4)],
+    ),
+    "the launcher's first failure is a bystander": (
+        "device-oom",
+        [1],
+        [*raised(0, CLOSED), *raised(1, OOM), failed(0)],
+    ),
+    "an error raised while giving up": (
+        "collective-timeout",
+        [1],
+        [watchdog(0), *raised(0, "ValueError: x"), watchdog(2)],
+    ),
+    "an unlabelled error is the dead process's": ("device-oom", [1], [OOM, stopped(0), failed(1)]),
+    "all fail alike": ("device-oom", [], [*raised(0, OOM), *raised(1, OOM), failed(0)]),
+    "some fail alike": (
+        "device-oom",
+        [0, 1],
+        [*raised(0, OOM), *raised(1, OOM), stopped(1), stopped(2), failed(0)],
+    ),
+    "a local rank on the second node": (
+        "crash-signal",
+        [6],
+        [*steps(1, label="[default1]:[rank5]:"), stopped(1), failed(2, -11)],
+    ),
+    "a caught error, then a real one": (
+        "app-exception",
+        [1],
+        [OOM, *steps(1), *raised(1, "KeyError: 'x'"), failed(1)],
+    ),
+    "a caught error in a healthy run": ("none", [], ["Traceback (most recent call last):", OOM, *steps(1)]),
+    "a warning": ("none", [], ["WARNING: cannot cache: No space left on device", "starting"]),
+    "not a number, then an assertion": (
+        "numerical",
+        [],
+        [*steps(1), "step 4 loss nan", "RuntimeError: CUDA error: device-side assert triggered"],
+    ),
+    "the time limit": ("scheduler-kill", [], [*steps(1), TIME_LIMIT, *raised(1, CLOSED), failed(0, -9)]),
+    "a hang until the time limit": (
+        "collective-timeout",
+        [2],
+        [watchdog(0), watchdog(1), watchdog(3), TIME_LIMIT],
+    ),
+    "only the last attempt": (
+        "app-exception",
+        [0],
+        [*raised(1, OOM), failed(1), *raised(0, "KeyError: 'x'"), failed(0, pid=200, second=900)],
+    ),
+    "the last attempt went well": ("none", [], [*raised(1, OOM), failed(1), *steps(1)]),
+    "a second run in the same file": (
+        "none",
+        [],
+        [
+            *raised(1, OOM),
+            failed(1),
+            "ChildFailedError: ",
+            torchrun("Setting OMP_NUM_THREADS environment variable for each process"),
+            "loading",
+        ],
+    ),
+    "a timeout told over two lines": (
+        "collective-timeout",
+        [1],
+        [
+            line
+            for rank in (0, 2)
+            for line in [*raised(rank, "RuntimeError: NPU error"), f"[rank{rank}]: EI0002: times out"]
+        ],
+    ),
+    "unlabelled errors name their devices": (
+        "device-oom",
+        [0, 1],
+        [OOM.replace("GPU 1", "GPU 0"), OOM, stopped(1), stopped(2), failed(0)],
+    ),
+    "a number too large for a rank": (
+        "device-oom",
+        [],
+        [f"[default2147483647]:{OOM}", failed(2147483647, pid=9)],
+    ),
+    "an earlier stage's success": ("app-exception", [], ["download completed successfully", "KeyError: 'x'"]),
+    "a script's last words": ("device-oom", [1], [*raised(1, OOM), failed(1), "Job finished"]),
+    "late output is no restart": (
+        "device-oom",
+        [1],
+        [*raised(1, OOM), failed(1), *steps(1), "ChildFailedError: "],
+    ),
+    "a kernel's clock an hour behind": (
+        "device-hardware",
+        [3],
+        {"job.log": READY + ALL_WAIT, "n1.txt": [kernel("n1", XID, -3600)]},
+    ),
+    "a stray number is no rank": ("collective-timeout", [], ["rank 64 adapters", *ALL_WAIT]),
+    "everyday words name the class": (
+        "data-io",
+        [1],
+        ["cannot open file mesh.h5", "MPI_ABORT was invoked on rank 1 in communicator MPI_COMM_WORLD"],
+    ),
+    "everyday words are no fault": ("none", [], ["cannot open file cache.bin, making it"]),
+    "a bus tied to a rank": (
+        "device-hardware",
+        [3],
+        {"job.log": READY + ALL_WAIT, "n1.txt": [kernel("n1", XID)]},
+    ),
+    "a kernel's report from yesterday": (
+        "collective-timeout",
+        [],
+        {"job.log": READY + ALL_WAIT, "n1.txt": [kernel("n1", XID, -86400)]},
+    ),
+    "the kernel explains a kill": (
+        "host-oom",
+        [1],
+        {
+            "job.log": [stopped(0), failed(1, -9)],
+            "dmesg": [kernel("n1", "Out of memory: Killed process 101 (python)", 600)],
+        },
+    ),
+    "the kernel does not explain an exception": (
+        "app-exception",
+        [1],
+        {
+            "job.log": [*raised(1, "KeyError: 'x'"), failed(1)],
+            "dmesg": [kernel("n1", "Out of memory: Killed process 7 (java)", 600)],
+        },
+    ),
+    "a log for each rank": (
+        "collective-timeout",
+        [0],
+        {
+            "worker_0.log": steps(1),
+            **{
+                f"worker_{n}.log": ["EE9999  event wait timeout occurred during task execution"]
+                for n in (1, 2)
+            },
+        },
+    ),
+    "torchrun's log folder": (
+        "disk-full",
+        [1],
+        {
+            "run/attempt_0/0/stderr.log": [OOM],
+            "run/attempt_1/0/stderr.log": [CLOSED],
+            "run/attempt_1/1/stderr.log": ["OSError: [Errno 28] No space left on device"],
+        },
+    ),
+    "a rotated log": (
+        "none",
+        [],
+        {"train.log.1": [*raised(1, OOM), torchrun("will restart worker group")], "train.log": ["x"]},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(tmp_path, name):
+    kind, ranks, files = CASES[name]
+    assert verdict(write(tmp_path, files if isinstance(files, dict) else {"job.log": files})) == (kind, ranks)
+
+
+@pytest.mark.parametrize("skew", [0, 3600, -3600, -200])
+def test_the_first_of_two_causes_on_two_clocks(tmp_path, skew):
+    def host(number, offset, second, error):
+        ready = nccl_ready(f"n{number}", number, 2, "3b", offset)
+        return [ready, f"{at(second + offset, '%Y-%m-%d %H:%M:%S')} [rank{number}]: {error}"]
+
+    files = {
+        "a.log": host(0, skew, 560, "FileNotFoundError: [Errno 2] shard-1"),
+        "b.log": host(1, 0, 500, OOM),
+    }
+    assert verdict(write(tmp_path, files)) == ("device-oom", [1])
+
+
+def test_missing_logs_are_named_and_their_ranks_not_blamed(tmp_path):
+    found = diagnose(write(tmp_path, {"job.log": ["world_size=8", *ALL_WAIT]}))
+    assert found["root_ranks"] == []
+    assert "the output of ranks 4-7" in found["missing"]
+
+
+def test_a_failed_job_under_keel_is_explained(run):
+    script = (
+        "if [ $RANK = 1 ]; then echo 'OSError: [Errno 28] No space left on device'; exit 1; fi; sleep 100"
+    )
+    job = run("-n", 2, "--log-dir", "logs", "--", "sh", "-c", script, status=1)
+    assert "keel: diagnosis (disk-full): rank 1" in job.stderr
+    assert verdict(job.folder / "logs") == ("disk-full", [1])
+
+
+def test_keel_repeats_nothing_and_judges_its_newest_job(run, tmp_path):
+    logs = tmp_path / "logs"
+    job = run(
+        "-n", 2, "--log-dir", logs, "--", "sh", "-c", "[ $RANK = 0 ] || kill -SEGV $$; sleep 100", status=1
+    )
+    assert "diagnosis" not in job.stderr
+    assert verdict(logs) == verdict(job.folder / "stderr") == ("crash-signal", [1])
+    run("-n", 2, "--log-dir", logs, "--", "echo", "KeyError: 'only quoted'")
+    assert verdict(logs) == ("none", [])
