@@ -30,7 +30,7 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 pkg_check_modules(LIBEVENT REQUIRED IMPORTED_TARGET libevent_core)
-pkg_check_modules(LOG_READING REQUIRED IMPORTED_TARGET libhs libarchive)
+pkg_check_modules(LOG_READING REQUIRED libhs libarchive) # headers only: loaded on first use
 
 # keel_folder(NAME LIBRARIES...): the static library keel_NAME, from src/NAME and over LIBRARIES.
 function(keel_folder name)
@@ -52,7 +52,8 @@ keel_folder(job keel_coll keel_state)
 keel_folder(agent keel_control keel_wire PkgConfig::JANSSON PkgConfig::LIBEVENT)
 keel_folder(watch keel_base)
 add_subdirectory(rules)
-keel_folder(diagnose keel_watch keel_rules PkgConfig::LOG_READING PkgConfig::JANSSON PkgConfig::XXHASH)
+keel_folder(diagnose keel_watch keel_rules PkgConfig::JANSSON PkgConfig::XXHASH ${CMAKE_DL_LIBS})
+target_include_directories(keel_diagnose SYSTEM PUBLIC ${LOG_READING_INCLUDE_DIRS})
 
 # Whatever KEEL_API marks is exported, from whichever folder.
 add_library(keel SHARED $<TARGET_OBJECTS:keel_job> $<TARGET_OBJECTS:keel_base>)

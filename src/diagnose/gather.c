@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "diagnose/libraries.h"
 #include "diagnose/reader.h"
 
 #define SMALLEST_PIECE (16 * KEEL_MIB)
@@ -272,7 +273,7 @@ int keel_logs_read(struct keel_logs *logs, char *const *paths, size_t count,
                    const struct keel_read_options *options, struct keel_error *err)
 {
     struct gathering g = {.logs = logs, .threads = options->threads ? options->threads : count_cores()};
-    int rc = KEEL_OK, cause;
+    int rc = keel_libraries_load(err), cause;
     bool piped = false;
     g.threads = KEEL_LESSER(g.threads, MOST_THREADS);
     pthread_mutex_init(&logs->names.lock, NULL);

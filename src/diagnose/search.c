@@ -5,7 +5,6 @@
  * this, and with few it is fast. */
 #include "diagnose/search.h"
 
-#include <hs.h>
 #include <stdlib.h>
 #include <strings.h>
 #ifdef __x86_64__
@@ -13,6 +12,7 @@
 #endif
 
 #include "base/util.h"
+#include "diagnose/libraries.h"
 
 enum {
     STRIDE = 4,
@@ -166,14 +166,14 @@ int keel_search_create(const struct keel_patterns *patterns, struct keel_span sa
         flags[count] = patterns->at[i].caseless ? HS_FLAG_CASELESS : 0;
         ids[count++] = i;
     }
-    if (hs_compile_lit_multi(texts, flags, ids, lengths, count, HS_MODE_BLOCK, NULL, &search->short_anchors,
-                             &why)) {
+    if (keel_libraries.hs_compile_lit_multi(texts, flags, ids, lengths, count, HS_MODE_BLOCK, NULL,
+                                            &search->short_anchors, &why)) {
         rc = keel_fail(err, KEEL_EINVAL, "cannot compile the rules: %s", why ? why->message : "no memory");
         keel_search_destroy(search);
     } else {
         *search_out = search;
     }
-    hs_free_compile_error(why);
+    keel_libraries.hs_free_compile_error(why);
     free(tallies);
     free(texts);
     free(lengths);
@@ -185,7 +185,7 @@ void keel_search_destroy(struct keel_search *search)
 {
     if (!search)
         return;
-    hs_free_database(search->short_anchors);
+    keel_libraries.hs_free_database(search->short_anchors);
     free(search->entries.at);
     free(search);
 }
@@ -194,13 +194,14 @@ struct keel_searcher *keel_searcher_create(const struct keel_search *search)
 {
     struct keel_searcher *searcher = keel_zeroed(1, sizeof *searcher);
     searcher->search = search;
-    hs_alloc_scratch(search->short_anchors, &searcher->scratch); /* without it, every search fails */
+    keel_libraries.hs_alloc_scratch(search->short_anchors,
+                                    &searcher->scratch); /* without it, every search fails */
     return searcher;
 }
 
 void keel_searcher_destroy(struct keel_searcher *searcher)
 {
-    hs_free_scratch(searcher->scratch);
+    keel_libraries.hs_free_scratch(searcher->scratch);
     free(searcher->short_hits.at);
     free(searcher);
 }
@@ -304,8 +305,8 @@ bool keel_search(struct keel_searcher *searcher, struct keel_span text, keel_on_
     searcher->on_hit = on_hit;
     searcher->context = context;
     searcher->short_hits.count = searcher->short_hits_told = 0;
-    hs_error_t rc = hs_scan(search->short_anchors, text.at, (unsigned)text.length, 0, searcher->scratch,
-                            on_short_hit, searcher);
+    hs_error_t rc = keel_libraries.hs_scan(search->short_anchors, text.at, (unsigned)text.length, 0,
+                                           searcher->scratch, on_short_hit, searcher);
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx2"))
         place = sift_wide(searcher);

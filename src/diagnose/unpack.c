@@ -1,8 +1,7 @@
 /* What a file is, told by its content. Archives are read as they stream by; nothing is written. */
-#include <archive.h>
-#include <archive_entry.h>
 #include <stdlib.h>
 
+#include "diagnose/libraries.h"
 #include "diagnose/reader.h"
 
 enum { DEEPEST = 4, MOST_MEMBERS = 200000, LONGEST_MEMBER_NAME = 512, MOST_EXPANSION = 500 };
@@ -68,7 +67,7 @@ static void refuse(struct parcel *parcel, const char *name, const char *reason)
 
 static const char *archive_problem(struct archive *archive)
 {
-    const char *reason = archive_error_string(archive);
+    const char *reason = keel_libraries.archive_error_string(archive);
     return reason ? reason : "the archive is damaged or cut short";
 }
 
@@ -81,7 +80,7 @@ static size_t pull_member(struct keel_stream *stream, char *to, size_t size)
         return keel_stream_fail(stream,
                                 "cut short: it expands more than 500 times; unpack it to have it read");
     }
-    la_ssize_t got = archive_read_data(member->archive, to, size);
+    la_ssize_t got = keel_libraries.archive_read_data(member->archive, to, size);
     if (got < 0)
         return keel_stream_fail(stream, archive_problem(member->archive));
     parcel->expanded += (uint64_t)got;
@@ -99,17 +98,18 @@ static la_ssize_t feed_archive(struct archive *archive, void *context, const voi
 static void read_member(struct parcel *parcel, struct archive *archive, struct archive_entry *entry,
                         const char *name, int depth)
 {
-    const char *inner = archive_entry_pathname(entry);
-    if (archive_entry_filetype(entry) == AE_IFDIR)
+    const char *inner = keel_libraries.archive_entry_pathname(entry);
+    if (keel_libraries.archive_entry_filetype(entry) == AE_IFDIR)
         return;
-    if (!inner && !(inner = archive_entry_pathname_utf8(entry)))
+    if (!inner && !(inner = keel_libraries.archive_entry_pathname_utf8(entry)))
         inner = "unnamed";
     while (inner[0] == '/' || (inner[0] == '.' && inner[1] == '/'))
         inner++;
-    bool bare = archive_format(archive) == ARCHIVE_FORMAT_RAW;
+    bool bare = keel_libraries.archive_format(archive) == ARCHIVE_FORMAT_RAW;
     char *path = bare ? keel_format("%s", name) : keel_format("%s/%.*s", name, LONGEST_MEMBER_NAME, inner);
     struct member member = {.stream.pull = pull_member, .archive = archive, .parcel = parcel};
-    if (archive_entry_filetype(entry) != AE_IFREG || archive_entry_hardlink(entry))
+    if (keel_libraries.archive_entry_filetype(entry) != AE_IFREG ||
+        keel_libraries.archive_entry_hardlink(entry))
         refuse(parcel, path, "a link or a special file");
     else
         read_content(parcel, &member.stream, path, depth + 1);
@@ -124,18 +124,18 @@ static void read_member(struct parcel *parcel, struct archive *archive, struct a
 /* Only the filters that libarchive has built in: for others it would start a program. */
 static struct archive *new_archive(void)
 {
-    struct archive *archive = archive_read_new();
+    struct archive *archive = keel_libraries.archive_read_new();
     if (!archive)
         return NULL;
-    archive_read_support_filter_gzip(archive);
-    archive_read_support_filter_bzip2(archive);
-    archive_read_support_filter_xz(archive);
-    archive_read_support_filter_zstd(archive);
-    archive_read_support_filter_lz4(archive);
-    archive_read_support_format_tar(archive);
-    archive_read_support_format_zip_streamable(archive);
-    archive_read_support_format_raw(archive);
-    archive_read_support_format_empty(archive);
+    keel_libraries.archive_read_support_filter_gzip(archive);
+    keel_libraries.archive_read_support_filter_bzip2(archive);
+    keel_libraries.archive_read_support_filter_xz(archive);
+    keel_libraries.archive_read_support_filter_zstd(archive);
+    keel_libraries.archive_read_support_filter_lz4(archive);
+    keel_libraries.archive_read_support_format_tar(archive);
+    keel_libraries.archive_read_support_format_zip_streamable(archive);
+    keel_libraries.archive_read_support_format_raw(archive);
+    keel_libraries.archive_read_support_format_empty(archive);
     return archive;
 }
 
@@ -145,16 +145,17 @@ static void read_archive(struct parcel *parcel, struct keel_stream *stream, cons
     struct archive_entry *entry;
     struct feed *feed = keel_zeroed(1, sizeof *feed);
     feed->stream = stream;
-    int rc = archive ? archive_read_open(archive, feed, NULL, feed_archive, NULL) : ARCHIVE_FATAL;
+    int rc =
+        archive ? keel_libraries.archive_read_open(archive, feed, NULL, feed_archive, NULL) : ARCHIVE_FATAL;
     while (rc >= ARCHIVE_WARN && !parcel->refused) {
-        if ((rc = archive_read_next_header(archive, &entry)) == ARCHIVE_EOF || rc == ARCHIVE_RETRY ||
-            rc < ARCHIVE_WARN)
+        if ((rc = keel_libraries.archive_read_next_header(archive, &entry)) == ARCHIVE_EOF ||
+            rc == ARCHIVE_RETRY || rc < ARCHIVE_WARN)
             break;
         if ((parcel->refused = ++parcel->members > MOST_MEMBERS))
             refuse(parcel, name, "cut short: it has more than 200000 members");
         else
             read_member(parcel, archive, entry, name, depth);
-        if (archive_format(archive) == ARCHIVE_FORMAT_RAW)
+        if (keel_libraries.archive_format(archive) == ARCHIVE_FORMAT_RAW)
             break;
     }
     if (rc < ARCHIVE_WARN || rc == ARCHIVE_RETRY)
@@ -162,7 +163,7 @@ static void read_archive(struct parcel *parcel, struct keel_stream *stream, cons
                stream->failure[0] ? stream->failure
                : archive          ? archive_problem(archive)
                                   : "no memory");
-    archive_read_free(archive);
+    keel_libraries.archive_read_free(archive);
     free(feed);
 }
 

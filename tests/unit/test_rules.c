@@ -5,6 +5,7 @@
 
 #include <cmocka.h>
 
+#include "diagnose/libraries.h"
 #include "diagnose/reader.h"
 
 static struct keel_rules rules;
@@ -182,7 +183,7 @@ int main(void)
         cmocka_unit_test(cut_lines_are_read_within_bounds),
     };
     struct keel_error err;
-    if (keel_rules_add_builtin(&rules, &err) != KEEL_OK) {
+    if (keel_libraries_load(&err) != KEEL_OK || keel_rules_add_builtin(&rules, &err) != KEEL_OK) {
         puts(err.text);
         return 1;
     }
