@@ -193,12 +193,21 @@ static bool worth_recovering(const struct keel_recovery *r, bool from_outside)
     return r->policy.max_restarts != KEEL_AUTO || (r->protects && (r->joined || from_outside));
 }
 
+/* A kill that finds a rank starting or parked says nothing of the program: only the limit on restarts
+ * applies. */
+static void count_crash(struct member *member, const struct keel_event *ev)
+{
+    if (ev->from_outside && ev->step == KEEL_NO_STEP)
+        return;
+    member->crashes = member->crash_step == ev->step ? member->crashes + 1 : 1;
+    member->crash_step = ev->step;
+}
+
 static void on_death(struct keel_recovery *r, const struct keel_event *ev, struct keel_actions *act)
 {
     struct member *member = &r->members[ev->rank];
     member->state = DEAD;
-    member->crashes = member->crash_step == ev->step ? member->crashes + 1 : 1;
-    member->crash_step = ev->step;
+    count_crash(member, ev);
     act->blame = r->phase != UNDECIDED || ev->from_outside;
     bool others_may_declare = find_member(r, STARTING) >= 0;
     if (r->phase == UNDECIDED) {

@@ -130,6 +130,17 @@ static void restarts_are_counted_over_the_last_hour(void **state)
     assert_int_equal(kill_at(2, 9).verdict, KEEL_OUT_OF_RESTARTS);
 }
 
+static void only_deaths_at_a_step_make_a_crash_loop(void **state)
+{
+    (void)state;
+    begin_running(KEEL_AUTO);
+    kill_at(1, 7);
+    kill_at(1, 7);
+    for (int i = 0; i < KEEL_CRASHES_AT_A_STEP; i++)
+        assert_int_equal(kill_at(1, NONE).verdict, KEEL_GOES_ON);
+    assert_int_equal(kill_at(1, 7).verdict, KEEL_CRASH_LOOP);
+}
+
 static void a_survivor_gets_the_jobs_own_timeout(void **state)
 {
     (void)state;
@@ -290,6 +301,7 @@ int main(void)
         cmocka_unit_test(the_newest_generation_that_all_hold_is_chosen),
         cmocka_unit_test(word_from_an_old_epoch_is_ignored),
         cmocka_unit_test(restarts_are_counted_over_the_last_hour),
+        cmocka_unit_test(only_deaths_at_a_step_make_a_crash_loop),
         cmocka_unit_test(a_survivor_gets_the_jobs_own_timeout),
         cmocka_unit_test(declared_work_extends_a_survivors_time),
         cmocka_unit_test(a_survivor_that_has_left_the_loop_restarts_all),
