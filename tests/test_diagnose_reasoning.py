@@ -23,8 +23,50 @@ XID = "NVRM: Xid (PCI:0000:5e:00): 79, pid='<unknown>', GPU has fallen off the b
 READY = [nccl_ready(f"n{rank // 2}", rank, 4, "5e" if rank % 2 else "3b") for rank in range(4)]
 IDLE = "[rank2]:[E ProcessGroupNCCL.cpp:1746] Last enqueued NCCL work: 6, last completed NCCL work: 6."
 ALL_WAIT = [watchdog(rank) for rank in range(4)]
+ABORT = "MPI_ABORT was invoked on rank 2 in communicator MPI_COMM_WORLD"
+IGNORED = [
+    "Exception ignored in: <function Log.__del__>",
+    "Traceback (most recent call last):",
+    "KeyError: 1",
+]
+MEMORY = "[INFO] [utils.py:9:see_memory_usage] CPU Virtual Memory:  used = 60.0 GB, percent = {}%"
+WORKER_DIED = "ERROR 03-01 10:00:00 [executor.py:9] Worker proc VllmWorker-1 died unexpectedly"
+NO_ANSWER = "ERROR 03-01 10:00:00 [core.py:9] TimeoutError: RPC call to step timed out."
+LOW = "1m Warning Evicted pod/a The node was low on resource: {}."
+
+
+def deepspeed_ends(code):
+    kills = [f"[INFO] [launch.py:9:sigkill_handler] Killing subprocess {pid}" for pid in (100, 101)]
+    return [*kills, f"[ERROR] [launch.py:9:sigkill_handler] ['python'] exits with return code = {code}"]
+
 
 CASES = {
+    "DeepSpeed tells of a kill after its own": ("crash-signal", [], deepspeed_ends(-9)),
+    "DeepSpeed tells of an abort after its kills": ("crash-signal", [], deepspeed_ends(-6)),
+    "DeepSpeed tells of an abort after a timeout": ("collective-timeout", [], ALL_WAIT + deepspeed_ends(-6)),
+    "a kill on a full host": ("host-oom", [], [MEMORY.format(97.5), *steps(1), *deepspeed_ends(-9)]),
+    "a kill on a host with room": ("crash-signal", [], [MEMORY.format(9.7), *deepspeed_ends(-9)]),
+    "a full host is no fault": ("none", [], [MEMORY.format(97.5)]),
+    "a worker dies, then its engine times out": ("unknown", [1], [WORKER_DIED, NO_ANSWER]),
+    "an engine times out, then a worker dies": ("collective-timeout", [], [NO_ANSWER, WORKER_DIED]),
+    "an engine ends its workers": ("none", [], ["ERROR a.py:9] Worker W pid 82 died, exit code: -15"]),
+    "an unlabelled error is the aborting rank's": ("app-exception", [2], ["KeyError: 1", ABORT]),
+    "one abort shown for many errors": ("app-exception", [], [*["KeyError: 1"] * 4, ABORT]),
+    "a metric called an error": ("none", [], [*steps(1), "Mean Absolute Error: 0.25"]),
+    "a signal told over two lines": (
+        "crash-signal",
+        [1],
+        ["prterun noticed that process rank 1 with PID 82 on node n1 exited on", "signal 9 (Killed)."],
+    ),
+    "an exception that Python ignored": ("none", [], [*steps(1), *IGNORED]),
+    "a real error after an ignored one": ("device-oom", [], [*IGNORED, OOM]),
+    "evicted for storage": (
+        "disk-full",
+        [],
+        {"a": raised(0, CLOSED), "b": [LOW.format("ephemeral-storage")]},
+    ),
+    "evicted for memory": ("host-oom", [], {"a": raised(0, CLOSED), "b": [LOW.format("memory")]}),
+    "evicted for another reason": ("scheduler-kill", [], {"a": raised(0, CLOSED), "b": [LOW.format("pids")]}),
     "a gap among those who wait": ("collective-timeout", [2], [watchdog(0), watchdog(1), watchdog(3)]),
     "the last rank is known only by its pid": (
         "collective-timeout",
@@ -207,6 +249,29 @@ CASES = {
 def test_case(tmp_path, name):
     kind, ranks, files = CASES[name]
     assert verdict(write(tmp_path, files if isinstance(files, dict) else {"job.log": files})) == (kind, ranks)
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("app-exception", "struct.error: bad char in struct format"),
+        ("app-exception", "subprocess.TimeoutExpired: Command 'ls' timed out"),
+        ("app-exception", "torch._dynamo.exc.Unsupported: a generator"),
+        ("bad-config", "ModuleNotFoundError: No module named 'tbe'"),
+        ("data-io", "av.error.InvalidDataError: clip-7"),
+        ("data-io", "soundfile.LibsndfileError: take-7"),
+        ("data-io", "pandas.errors.ParserError: row 7"),
+        ("data-io", "OSError: Can't synchronously read data (bad chunk)"),
+        ("data-io", "cv2.error: a.cpp:9: error: (-215:Assertion failed) !_src.empty()"),
+        ("data-io", "RuntimeError: unexpected EOF, expected 8 more bytes"),
+        ("device-oom", "cupy.cuda.memory.OutOfMemoryError: 8 bytes"),
+        ("host-oom", "pyarrow.lib.ArrowMemoryError: 8 bytes"),
+        ("version-mismatch", "ImportError: this needs a newer tokenizer"),
+        ("version-mismatch", "ModuleNotFoundError: No module named 'tensorboard'"),
+    ],
+)
+def test_a_librarys_exception_has_its_class(tmp_path, kind, message):
+    assert verdict(write(tmp_path, {"job.log": [*raised(1, message), stopped(0), failed(1)]})) == (kind, [1])
 
 
 @pytest.mark.parametrize("skew", [0, 3600, -3600, -200])

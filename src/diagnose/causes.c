@@ -269,12 +269,15 @@ static void blame_link(struct keel_case *c, struct keel_verdict *verdict, struct
 static void adopt(struct keel_case *c, struct keel_verdict *verdict, struct keel_map *listed, uint64_t lines)
 {
     const struct keel_clue *root = root_of(verdict), *first = NULL;
+    /* Open MPI shows only the first of several aborts, so one proves nothing if the error repeats. */
+    const struct keel_rule *aborts = lines == 1 ? keel_rules_find(c->rules, "mpi.abort") : NULL;
     for (int pass = 0; pass < 3 && !first; pass++) { /* exits in this log, in any log, then other signs */
         KEEL_EACH_CLUE (clue, c) {
             bool ended = clue->rule->role == ROLE_EXIT && keel_tells_of_failure(clue) &&
                          (clue->number[F_SIGNAL] != SIGKILL || verdict->class == CLASS_HOST_OOM);
+            bool sign = keel_role_of(clue) == ROLE_ECHO || clue->rule == aborts;
             int32_t host = keel_host_of(c, clue), root_host = keel_host_of(c, root);
-            if (!(pass < 2 ? ended : keel_role_of(clue) == ROLE_ECHO) || keel_rank_of(c, clue) == KEEL_NONE ||
+            if (!(pass < 2 ? ended : sign) || keel_rank_of(c, clue) == KEEL_NONE ||
                 c->processes.at[clue->process].gave_up || (host && root_host && host != root_host) ||
                 (pass != 1 && keel_stream_of(c, clue) != keel_stream_of(c, root)))
                 continue;

@@ -237,6 +237,8 @@ static const char *read_label(struct keel_line *line, const char *at, const char
         fields->number[F_RANK] = task;
         return colon + 1;
     }
+    if (after(at, colon, ".error") == colon) /* an exception, such as struct.error */
+        return NULL;
     for (const char *c = at; c < colon; c++) {
         if (*c >= 'A' && *c <= 'Z' && (!TEXT(colon, ": [") || c[1] >= 'a'))
             return NULL;

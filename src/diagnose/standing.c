@@ -12,7 +12,7 @@
 #define COINCIDENCE (3 * KEEL_MINUTE)
 #define LONGEST_USUAL_WAIT (31 * KEEL_MINUTE)
 
-enum { LONGEST_MESSAGE = 10 }; /* lines */
+enum { LONGEST_MESSAGE = 10, LONGEST_TRACEBACK = 40 }; /* lines */
 
 static bool is_giving_up(enum keel_role role)
 {
@@ -104,6 +104,25 @@ static void revive_last_error(struct keel_case *c, size_t start, size_t end)
             c->clues.at[i]->standing = STANDING_LIVE;
 }
 
+/* Python announces an exception that it ignores, and then prints it like any other. */
+static void mark_ignored(struct keel_case *c, size_t start, size_t end)
+{
+    const struct keel_rule *announces = keel_rules_find(c->rules, "python.ignored");
+    const struct keel_clue *notice = NULL;
+    for (size_t i = start; i < end; i++) {
+        struct keel_clue *clue = c->clues.at[i];
+        enum keel_role role = keel_role_of(clue);
+        notice = clue->rule == announces ? clue : notice;
+        bool raised = role == ROLE_CAUSE || role == ROLE_ERROR || role == ROLE_LOST;
+        if (!notice || (!raised && role != ROLE_ECHO) || is_death(clue) || is_uncaught(clue) ||
+            clue->source != notice->source || clue->process != notice->process ||
+            clue->line - notice->line > LONGEST_TRACEBACK)
+            continue;
+        clue->standing = STANDING_OUTLIVED;
+        notice = raised ? NULL : notice;
+    }
+}
+
 static void mark_outlived(struct keel_case *c, size_t start, size_t end)
 {
     const struct keel_rule *advance = keel_rules_find(c->rules, "line.progress");
@@ -137,6 +156,7 @@ static void mark_outlived(struct keel_case *c, size_t start, size_t end)
             clue->standing = STANDING_OUTLIVED;
     }
     keel_map_free(&own);
+    mark_ignored(c, start, end);
     revive_last_error(c, start, end);
 }
 
@@ -211,6 +231,8 @@ static bool is_secondary(const struct keel_case *c, const struct keel_clue *clue
     enum keel_role role = keel_role_of(clue);
     int32_t signal = clue->number[F_SIGNAL];
     bool labelled = keel_rank_of(c, clue) != KEEL_NONE;
+    bool found_dead = clue->rule->role == ROLE_EXIT && clue->rule->firm;
+    bool stopping = past->stopping && !found_dead;
     enum keel_class class = clue->rule->class;
     if (role == ROLE_ENDING || role == ROLE_ACCUSE || (role == ROLE_CAUSE && class == CLASS_HOST_OOM) ||
         (role == ROLE_CAUSE && class == CLASS_HOST_HARDWARE))
@@ -224,12 +246,13 @@ static bool is_secondary(const struct keel_case *c, const struct keel_clue *clue
     if (role == ROLE_CAUSE)
         return false;
     if (role == ROLE_CRASH && signal == SIGKILL)
-        return past->exited || (!labelled && past->stopping);
+        return past->exited || (!labelled && stopping);
     if (role == ROLE_CRASH && signal != SIGABRT && clue->rule != keel_rules_find(c->rules, "signal.6"))
         return false;
     if (clue->rule->role == ROLE_EXIT && labelled)
-        return past->unlabelled_gave_up && (signal == SIGABRT || clue->number[F_STATUS] <= 1);
-    return !labelled && (past->gave_up || past->stopping || past->exited);
+        return past->unlabelled_gave_up && (!found_dead || past->gave_up) &&
+               (signal == SIGABRT || clue->number[F_STATUS] <= 1);
+    return !labelled && (past->gave_up || stopping || past->exited);
 }
 
 /* A library's RuntimeError often runs over several lines, and only a later one says that it is a timeout. */
