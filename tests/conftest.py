@@ -30,6 +30,6 @@ def run(start):
 
 @pytest.fixture(scope="session", autouse=True)
 def interruptible():
-    """A shell's background job ignores SIGINT and SIGQUIT, and so would every process that the tests start."""
+    """A shell's background job ignores SIGINT and SIGQUIT, and so would all that the tests start."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGQUIT, signal.SIG_DFL)
