@@ -255,6 +255,15 @@ def test_ranks_that_disagree_all_get_an_error(faulty, act, called):
     assert job.stdout.count(f"got error -5: ranks disagree: {message}\n") == RANKS
 
 
+def test_a_tie_blames_both_sides(faulty):
+    assert faults(faulty("1:collective:2:type", "3:collective:2:type", status=1)) == [
+        ("mismatch", [0, 1, 2, 3])
+    ]
+    assert faults(faulty("0:prologue:0:corrupt", "2:prologue:0:corrupt", status=1)) == [
+        ("mismatch", [0, 1, 2, 3])
+    ]
+
+
 @pytest.mark.parametrize(
     "plan, said",
     [

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "base/majority.h"
 #include "base/settings.h"
 
 static void describe(const struct keel_label *label, bool with_place, char *text, size_t size)
@@ -44,46 +45,25 @@ static const struct keel_label *label_of(const struct keel_group *group, int ran
     return &keel_group_slot(group, rank, 0)->label;
 }
 
-static int count_matching(const struct keel_group *group, int rank)
+static bool same_label(const void *group, int a, int b)
 {
-    int count = 0;
-    for (int other = 0; other < group->size; other++)
-        count += keel_labels_match(label_of(group, rank), label_of(group, other));
-    return count;
-}
-
-/* A member of the largest camp. Sets *tied if another camp is as large. */
-static int find_majority(const struct keel_group *group, bool *tied)
-{
-    int best = 0, best_count = count_matching(group, 0);
-    *tied = false;
-    for (int rank = 1; rank < group->size; rank++) {
-        int count = count_matching(group, rank);
-        if (count > best_count) {
-            best = rank;
-            best_count = count;
-            *tied = false;
-        } else if (count == best_count && !keel_labels_match(label_of(group, rank), label_of(group, best))) {
-            *tied = true;
-        }
-    }
-    return best;
+    return keel_labels_match(label_of(group, a), label_of(group, b));
 }
 
 static void blame_minority(struct keel_group *group, struct keel_request *request)
 {
-    bool tied;
-    int majority = find_majority(group, &tied), odd = -1, count = 0;
+    struct keel_majority majority = keel_find_majority(group->size, same_label, group);
+    int odd = -1, count = 0;
     int *culprits = malloc((size_t)group->size * sizeof *culprits);
     for (int rank = group->size - 1; rank >= 0; rank--)
-        if (!keel_labels_match(label_of(group, rank), label_of(group, majority)))
+        if (!same_label(group, rank, majority.item))
             odd = rank;
     for (int rank = 0; culprits && rank < group->size; rank++)
-        if (tied || odd < 0 || !keel_labels_match(label_of(group, rank), label_of(group, majority)))
+        if (majority.tied || odd < 0 || !same_label(group, rank, majority.item))
             culprits[count++] = group->members[rank];
     if (odd >= 0)
-        explain(request, group->members[odd], label_of(group, odd), group->members[majority],
-                label_of(group, majority));
+        explain(request, group->members[odd], label_of(group, odd), group->members[majority.item],
+                label_of(group, majority.item));
     else
         keel_error_set(
             &request->error, KEEL_EMISMATCH,

@@ -280,7 +280,6 @@ static void finish_recovery(struct keel_recovery *r, uint64_t step, int64_t now_
         .restarted = true,
         .exact = !r->drifted,
         .step = step,
-        .resumed_at = resumed_at,
         .steps_repeated = KEEL_GREATER(r->resume.frontier, resumed_at) - resumed_at,
         .took_ns = now_ns - r->fault_ns,
     };

@@ -69,7 +69,7 @@ enum keel_restart {
 struct keel_recovered {
     bool restarted; /* no process survived */
     bool exact;
-    uint64_t step, resumed_at, steps_repeated;
+    uint64_t step, steps_repeated;
     int64_t took_ns;
 };
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "base/majority.h"
 #include "job/job.h"
 
 enum { PLAN, LAYOUT, CONTENT, DIGESTS };
@@ -15,24 +16,18 @@ static int gather(struct keel_job *job, uint64_t own, uint64_t *all, struct keel
     return keel_op_start(job->loop.vote, &op, NULL, err);
 }
 
+static bool same_value(const void *values, int a, int b)
+{
+    return ((const uint64_t *)values)[a] == ((const uint64_t *)values)[b];
+}
+
 /* List the ranks whose value is not the most common one; all of them on a tie. Returns how many. */
 static int find_odd_ranks(const uint64_t *values, int ranks, int *odd)
 {
-    uint64_t common = 0;
-    int most = 0, count = 0;
-    bool tied = false;
-    for (int rank = 0; rank < ranks; rank++) {
-        int same = 0;
-        for (int other = 0; other < ranks; other++)
-            same += values[other] == values[rank];
-        if (same >= most && (same > most || values[rank] != common)) {
-            tied = same == most;
-            most = same;
-            common = values[rank];
-        }
-    }
+    struct keel_majority majority = keel_find_majority(ranks, same_value, values);
+    int count = 0;
     for (int rank = 0; rank < ranks; rank++)
-        if (tied || values[rank] != common)
+        if (majority.tied || values[rank] != values[majority.item])
             odd[count++] = rank;
     return count;
 }
