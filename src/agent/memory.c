@@ -104,14 +104,15 @@ int keel_memory_create(int ranks, int64_t limit, struct keel_memory **memory_out
     for (int rank = 0; rank < ranks; rank++)
         for (int which = 0; which < KEEL_AREAS; which++)
             memory->areas[rank][which] = (struct area){.fd = -1};
-    size_t size = keel_board_size(ranks);
+    size_t size = keel_board_size(ranks, 1);
     int rc = create_filled(memory, "keel-board", size, "the board", &memory->board_fd, err);
     if (rc != KEEL_OK ||
         (rc = keel_memfd_map(memory->board_fd, size, (void **)&memory->board, err)) != KEEL_OK) {
         keel_memory_destroy(memory);
         return rc;
     }
-    keel_board_init(memory->board, ranks, ranks > keel_usable_cpus());
+    keel_board_init(memory->board, (struct keel_layout){0, 1, (int32_t[]){0, ranks}},
+                    ranks > keel_usable_cpus());
     *memory_out = memory;
     return KEEL_OK;
 }

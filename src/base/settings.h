@@ -12,13 +12,35 @@ enum keel_on_fault { KEEL_ON_FAULT_RECOVER, KEEL_ON_FAULT_EXIT };
 
 struct keel_origins;
 
+struct keel_net_options {
+    char *library;
+    char *provider; /* "" for libfabric's first that will do */
+    int64_t cq_entries;
+    bool progress_thread;
+    int64_t log_level; /* 0 errors, 1 warnings, 2 information, 3 debugging, 4 every transfer */
+};
+
+struct keel_tls_options {
+    char *certificate, *key, *authority, *revocations; /* files; all "" for a pre-shared key */
+    char *token_file;
+    int64_t check_period_ns, warn_ahead_ns;
+};
+
 /* Strings are never NULL: an unset one is "". */
 struct keel_config {
     int64_t nproc;
-    int64_t nnodes;
+    int64_t nnodes; /* spare ones included */
     int64_t node_rank;
+    int64_t spare_nodes;
     char *master_addr;
-    int64_t master_port;    /* or KEEL_AUTO: any free port */
+    int64_t master_port;  /* or KEEL_AUTO: any free port */
+    int64_t control_port; /* never KEEL_AUTO on several nodes, nor is master_port */
+    char *local_addr;
+    int64_t retry_times;
+    int64_t join_timeout_ns, node_timeout_ns, replace_timeout_ns, hook_timeout_ns;
+    char *health_check, *on_fault_exec;
+    struct keel_net_options net;
+    struct keel_tls_options tls;
     int64_t max_restarts;   /* or KEEL_AUTO */
     int on_fault;           /* enum keel_on_fault */
     int64_t stuck_after_ns; /* or KEEL_AUTO */

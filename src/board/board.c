@@ -3,22 +3,40 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "base/text.h"
 #include "board/bell.h"
 
-size_t keel_board_size(int ranks)
+size_t keel_board_size(int ranks, int nodes)
 {
-    return sizeof(struct keel_board) + (size_t)ranks * sizeof(struct keel_page);
+    return sizeof(struct keel_board) + (size_t)ranks * sizeof(struct keel_page) +
+           ((size_t)nodes + 1) * sizeof(int32_t);
 }
 
-void keel_board_init(struct keel_board *board, int ranks, bool crowded)
+int keel_node_of(const int32_t *first_ranks, int nodes, int rank)
 {
+    int low = 0, high = nodes;
+    while (high - low > 1) {
+        int middle = low + (high - low) / 2;
+        *(first_ranks[middle] <= rank ? &low : &high) = middle;
+    }
+    return low;
+}
+
+void keel_board_init(struct keel_board *board, struct keel_layout layout, bool crowded)
+{
+    int ranks = layout.first_ranks[layout.node + 1] - layout.first_ranks[layout.node];
     pthread_mutexattr_t robust;
     pthread_mutexattr_init(&robust);
     pthread_mutexattr_setpshared(&robust, PTHREAD_PROCESS_SHARED);
     pthread_mutexattr_setrobust(&robust, PTHREAD_MUTEX_ROBUST);
     board->ranks = ranks;
+    board->first_rank = layout.first_ranks[layout.node];
+    board->world = layout.first_ranks[layout.nodes];
+    board->node = layout.node;
+    board->nodes = layout.nodes;
+    memcpy(board->pages + ranks, layout.first_ranks, ((size_t)layout.nodes + 1) * sizeof(int32_t));
     board->crowded = crowded;
     board->epoch = 1;
     for (int rank = 0; rank < ranks; rank++) {
@@ -35,6 +53,7 @@ void keel_board_ring_all(struct keel_board *board)
     keel_bell_fence();
     for (int rank = 0; rank < board->ranks; rank++)
         keel_bell_ring(&board->pages[rank].bell);
+    keel_bell_ring(&board->courier_bell);
 }
 
 void keel_board_set_epoch(struct keel_board *board, uint32_t epoch)

@@ -48,9 +48,11 @@ struct keel_page {
     _Atomic uint64_t step;
     char section[64];              /* the long work that the rank has declared, or "" */
     _Atomic int64_t busy_until_ns; /* when declared work may end, or when the last did */
-    /* These two outlive the rank's process. A generation is named by the step that follows it. */
+    /* These three outlive the rank's process. A generation is named by the step that follows it. */
     _Atomic uint64_t frontier; /* one past the highest step ever begun */
     _Atomic uint64_t held[2];  /* the whole generation in each snapshot slot, or KEEL_NO_STEP */
+    /* The epoch in which each was written. A step that runs again need not give the same bytes. */
+    _Atomic uint32_t written_in[2];
 
     uint64_t calls; /* started so far; the newest is in recent[(calls - 1) % KEEL_RECENT_CALLS] */
     struct keel_call_note recent[KEEL_RECENT_CALLS];
@@ -60,23 +62,53 @@ struct keel_page {
 struct keel_resume {
     uint64_t generation; /* to load, or KEEL_NO_STEP to begin from the state at hand */
     uint64_t frontier;   /* steps below this were begun before */
+    uint32_t written_in; /* the generation's epoch */
+};
+
+/* Those who exchange their addresses in every epoch: all ranks, and the one courier of each node. */
+enum keel_party { KEEL_PARTY_RANKS, KEEL_PARTY_COURIERS, KEEL_PARTIES };
+
+/* Which ranks are where. A node here is a place in the job, whichever machine holds it now. */
+struct keel_layout {
+    int node, nodes;
+    const int32_t *first_ranks; /* of each node, then the size of the world */
 };
 
 struct keel_board {
-    int ranks;
-    bool crowded; /* more ranks than processors: a spinning rank would hold up the one it waits for */
+    int ranks; /* on this node: they have the pages */
+    int first_rank, world;
+    int node, nodes;
+    char address[64]; /* the numeric IP address by which the other nodes' agents reach this one */
+    bool crowded;     /* more ranks than processors: a spinning rank would hold up the one it waits for */
     _Atomic uint32_t epoch;
     _Atomic bool ending;
     _Atomic uint32_t resumed_epoch; /* `resume` is for this epoch */
     _Atomic uint64_t resume_generation, resume_frontier;
     _Atomic uint32_t store_changes;
-    struct keel_page pages[];
+    _Atomic uint32_t met_in[KEEL_PARTIES]; /* the epoch for which the agent has the party's addresses */
+    _Atomic uint32_t courier_bell;         /* rings whenever all ranks' bells do */
+    struct keel_page pages[];              /* by local rank; the layout's first ranks follow */
 };
 
-size_t keel_board_size(int ranks);
+size_t keel_board_size(int ranks, int nodes);
 
-/* Set up zeroed memory of keel_board_size(ranks) bytes. The first epoch is 1. */
-void keel_board_init(struct keel_board *board, int ranks, bool crowded);
+/* Set up zeroed memory of keel_board_size bytes. The first epoch is 1. */
+void keel_board_init(struct keel_board *board, struct keel_layout layout, bool crowded);
+
+static inline const int32_t *keel_board_first_ranks(const struct keel_board *board)
+{
+    return (const int32_t *)(board->pages + board->ranks);
+}
+
+/* The node of a world rank. */
+int keel_node_of(const int32_t *first_ranks, int nodes, int rank);
+
+/* A world rank's page, or NULL if it is on another node. */
+static inline struct keel_page *keel_board_page(struct keel_board *board, int rank)
+{
+    int local = rank - board->first_rank;
+    return local >= 0 && local < board->ranks ? &board->pages[local] : NULL;
+}
 
 /* Fail every operation of the current epoch, on every rank. */
 void keel_board_set_epoch(struct keel_board *board, uint32_t epoch);

@@ -14,8 +14,12 @@ struct keel_engine *keel_engine_create(struct keel_board *board, int rank, struc
     struct keel_engine *engine = malloc(sizeof *engine);
     if (!engine)
         return NULL;
-    *engine = (struct keel_engine){
-        .board = board, .page = &board->pages[rank], .client = client, .owner = owner, .epoch = epoch};
+    *engine = (struct keel_engine){.board = board,
+                                   .page = keel_board_page(board, rank),
+                                   .rank = rank,
+                                   .client = client,
+                                   .owner = owner,
+                                   .epoch = epoch};
     pthread_mutex_init(&engine->lock, NULL);
     return engine;
 }
@@ -69,7 +73,7 @@ void keel_engine_stamp(struct keel_engine *engine, uint32_t stamp)
 
 void keel_engine_ring(struct keel_engine *engine, int world_rank)
 {
-    keel_bell_ring(&engine->board->pages[world_rank].bell);
+    keel_bell_ring(&keel_board_page(engine->board, world_rank)->bell);
 }
 
 void keel_lane_push(struct keel_lane *lane, struct keel_request *request)

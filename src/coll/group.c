@@ -12,7 +12,7 @@
 /* Returns the caller's place in the list, or an error. */
 static int check_members(const struct keel_engine *engine, const int *ranks, int size, struct keel_error *err)
 {
-    int world = engine->board->ranks, self = (int)(engine->page - engine->board->pages), place = -1;
+    int world = engine->board->world, self = engine->rank, place = -1;
     if (!ranks || size < 1 || size > world)
         return keel_fail(err, KEEL_EINVAL, "a group needs a list of 1 to %d ranks, not %d", world,
                          ranks ? size : 0);

@@ -22,6 +22,7 @@ struct keel_engine {
     pthread_mutex_t lock;
     struct keel_board *board;
     struct keel_page *page;
+    int rank; /* in the world */
     struct keel_client *client;
     void *owner;
     _Atomic uint32_t epoch;
@@ -95,7 +96,7 @@ static inline uint64_t keel_closing(const struct keel_engine *engine, uint32_t s
 
 static inline bool keel_has_closed(const struct keel_engine *engine, int world_rank, uint32_t stamp)
 {
-    return engine->board->pages[world_rank].closed == keel_closing(engine, stamp);
+    return keel_board_page(engine->board, world_rank)->closed == keel_closing(engine, stamp);
 }
 
 /* wait.c. Unlocks the engine while it pauses. Returns whether the request has ended. */

@@ -69,7 +69,7 @@ static bool seems_absent(const struct keel_page *page)
 static void miss(struct keel_request *request, int peer)
 {
     struct keel_engine *engine = request->engine;
-    struct keel_page *page = &engine->board->pages[peer];
+    struct keel_page *page = keel_board_page(engine->board, peer);
     if (page->exited && !request->told_absent) {
         struct keel_message notice = keel_message_of(KEEL_MSG_ABSENT, engine->epoch);
         notice.header.peer = peer;
@@ -87,7 +87,7 @@ static bool progress_watching(struct keel_request *request)
 {
     struct keel_engine *engine = request->engine;
     int peer = request->lane->awaited;
-    bool absent = seems_absent(&engine->board->pages[peer]);
+    bool absent = seems_absent(keel_board_page(engine->board, peer));
     /* A rank that has left the loop in mid-step waits in vain too, once its peer has ended that step. */
     uint32_t stamp = request->label.stamp == KEEL_STAMP_EPILOGUE ? engine->open_stamp : request->label.stamp;
     bool closed = keel_has_closed(engine, peer, stamp);

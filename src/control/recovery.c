@@ -267,7 +267,7 @@ static void on_ready(struct keel_recovery *r, const struct keel_event *ev, struc
     r->looped = r->together = r->recorded = true;
     r->wake_at_ns = KEEL_NEVER;
     act->resume = true;
-    act->from = r->resume = (struct keel_resume){newest_whole_generation(r), r->frontier};
+    act->from = r->resume = (struct keel_resume){newest_whole_generation(r), r->frontier, 0};
 }
 
 static void finish_recovery(struct keel_recovery *r, uint64_t step, int64_t now_ns, struct keel_actions *act)

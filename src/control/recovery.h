@@ -44,6 +44,7 @@ struct keel_event {
     struct {
         uint64_t held[2], frontier;
         bool replaceable, drifted;
+        uint32_t written_in[2];
     } ready;
 };
 
@@ -88,6 +89,23 @@ struct keel_actions {
     enum keel_verdict verdict;
     int culprit;        /* of the verdict, or -1 */
     int64_t wake_at_ns; /* when to send KEEL_EV_TIMER, or KEEL_NEVER; holds until the next call */
+};
+
+/* What of a recovery's state all agents hold, so that another controller can go on from it. */
+struct keel_course {
+    uint32_t epoch;
+    uint32_t starts;        /* how often all ranks have been started */
+    uint32_t resumed_epoch; /* `resume` is for this epoch */
+    uint32_t recent_recoveries;
+    struct keel_resume resume;
+    int64_t job_timeout_ns;
+    int64_t recovering_for_ns; /* when it was last summed up */
+    bool joined, protects;
+    bool looped;   /* the ranks have all reached the loop once */
+    bool together; /* and have done so since they were last all started */
+    bool recorded; /* their prologues are on record */
+    bool replaceable, drifted, running, recovering;
+    bool restarted; /* no process has survived the recovery in progress */
 };
 
 struct keel_recovery;

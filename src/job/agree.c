@@ -35,7 +35,7 @@ static int find_odd_ranks(const uint64_t *values, int ranks, int *odd)
 /* Compare a value among the ranks. If they differ, end the job: the message is "rank R" and `complaint`. */
 static int compare(struct keel_job *job, uint64_t own, const char *complaint, struct keel_error *err)
 {
-    int ranks = job->board->ranks, count, *odd = malloc((size_t)ranks * sizeof *odd);
+    int ranks = job->board->world, count, *odd = malloc((size_t)ranks * sizeof *odd);
     uint64_t *all = malloc((size_t)ranks * sizeof *all);
     int rc = odd && all ? gather(job, own, all, err) : keel_fail_nomem(err);
     if (rc == KEEL_OK && (count = find_odd_ranks(all, ranks, odd)) > 0) {

@@ -29,7 +29,9 @@ static int greet(struct keel_job *job, int process, struct keel_error *err)
     job->epoch = welcome.header.epoch;
     job->prologue = welcome.header.welcome.prologue;
     job->replacement = welcome.header.welcome.replacement;
-    rc = keel_memfd_map(welcome.fd, keel_board_size(welcome.header.welcome.ranks), (void **)&job->board, err);
+    size_t size = keel_board_size(welcome.header.welcome.ranks, welcome.header.welcome.nodes);
+    if ((rc = keel_memfd_map(welcome.fd, size, (void **)&job->board, err)) == KEEL_OK)
+        job->rank += job->board->first_rank;
     keel_message_clear(&welcome);
     return rc;
 }
@@ -44,7 +46,7 @@ static int join_agent(struct keel_job *job, const char *address, struct keel_err
     int rc = keel_client_open(socket_name, &job->client, err);
     if (rc != KEEL_OK || (rc = greet(job, process, err)) != KEEL_OK)
         return rc;
-    job->page = &job->board->pages[job->rank];
+    job->page = keel_board_page(job->board, job->rank);
     keel_page_hold(job->page);
     keel_job_tell(job, KEEL_MSG_ALIVE, NULL);
     rc = keel_record_open(job->client, job->rank, job->prologue, (size_t)job->config.record_limit, &record,
@@ -74,11 +76,12 @@ static int join_alone(struct keel_job *job, struct keel_error *err)
     int rc = refuse_other_launchers(err);
     if (rc != KEEL_OK)
         return rc;
-    void *board = mmap(NULL, keel_board_size(1), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void *board =
+        mmap(NULL, keel_board_size(1, 1), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (board == MAP_FAILED)
         return keel_fail_nomem(err);
     job->board = board;
-    keel_board_init(job->board, 1, false);
+    keel_board_init(job->board, (struct keel_layout){0, 1, (int32_t[]){0, 1}}, false);
     job->page = job->board->pages;
     job->epoch = job->board->epoch;
     return KEEL_OK;
@@ -99,7 +102,7 @@ static int open_log(struct keel_job *job, struct keel_error *err)
 
 static int open_groups(struct keel_job *job, struct keel_error *err)
 {
-    int size = job->board->ranks, *all = malloc((size_t)size * sizeof *all);
+    int size = job->board->world, *all = malloc((size_t)size * sizeof *all);
     if (!all || !(job->engine = keel_engine_create(job->board, job->rank, job->client, job->epoch, job))) {
         free(all);
         return keel_fail_nomem(err);
@@ -125,7 +128,7 @@ static void destroy(struct keel_job *job)
     if (job->client && job->page)
         keel_page_release(job->page);
     if (job->board)
-        munmap(job->board, keel_board_size(job->board->ranks));
+        munmap(job->board, keel_board_size(job->board->ranks, job->board->nodes));
     keel_client_close(job->client);
     if (job->logging)
         keel_log_close();
@@ -143,7 +146,7 @@ static int set_up(struct keel_job *job, struct keel_error *err)
         return rc;
     job->snapshots = (struct keel_snapshots){.client = job->client, .board = job->board, .rank = job->rank};
     job->page->phase = KEEL_PHASE_PROLOGUE;
-    keel_log(KEEL_INFO, "joined a job of %d ranks%s", job->board->ranks,
+    keel_log(KEEL_INFO, "joined a job of %d ranks%s", job->board->world,
              job->replacement ? " as a replacement" : "");
     return KEEL_OK;
 }
@@ -196,7 +199,7 @@ static int create_counted(struct keel_job *job, const int *ranks, int size, stru
     if (!made)
         return keel_fail_nomem(err);
     job->made_groups = made;
-    bool readable = ranks && size > 0 && size <= job->board->ranks;
+    bool readable = ranks && size > 0 && size <= job->board->world;
     uint64_t digest = XXH3_64bits(ranks, readable ? (size_t)size * sizeof *ranks : 0);
     uint64_t ordinal = ORDINAL_FIRST_MADE;
     for (size_t i = 0; i < job->made_count; i++)

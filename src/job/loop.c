@@ -149,7 +149,8 @@ static int await_decision(struct keel_job *job, struct keel_resume *resume, stru
     keel_client_tell(job->client, &ready);
     int rc = keel_engine_await(job->engine, is_resumed, job, KEEL_NEVER, err);
     /* No later decision can have replaced this one, as it would need this rank to be ready again. */
-    *resume = job->client ? (struct keel_resume){job->board->resume_generation, job->board->resume_frontier}
+    *resume = job->client ? (struct keel_resume){.generation = job->board->resume_generation,
+                                                 .frontier = job->board->resume_frontier}
                           : (struct keel_resume){.generation = KEEL_NO_STEP};
     return rc;
 }

@@ -90,9 +90,9 @@ static void fill(char *memory, const struct keel_snapshot_header *header, const 
 int keel_snapshot_write(struct keel_snapshots *snapshots, const struct keel_regions *regions,
                         uint64_t generation, uint64_t keep, struct keel_error *err)
 {
-    struct keel_page *page = &snapshots->board->pages[snapshots->rank];
+    struct keel_page *page = keel_board_page(snapshots->board, snapshots->rank);
     int slot = keep != KEEL_NO_STEP && page->held[0] == keep;
-    struct keel_snapshot_header header = measure(regions, snapshots->board->ranks);
+    struct keel_snapshot_header header = measure(regions, snapshots->board->world);
     header.generation = generation;
     int rc = make_room(snapshots, slot, header.table_start + header.table_size, err);
     if (rc != KEEL_OK)
@@ -106,7 +106,7 @@ int keel_snapshot_write(struct keel_snapshots *snapshots, const struct keel_regi
 
 void keel_snapshot_retract(struct keel_snapshots *snapshots, uint64_t generation)
 {
-    struct keel_page *page = &snapshots->board->pages[snapshots->rank];
+    struct keel_page *page = keel_board_page(snapshots->board, snapshots->rank);
     for (int slot = 0; slot < 2; slot++)
         if (page->held[slot] == generation)
             page->held[slot] = KEEL_NO_STEP;

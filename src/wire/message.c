@@ -116,7 +116,8 @@ const char *keel_fault_kind_name(enum keel_fault_kind kind)
 {
     static const char *const names[] = {
         [KEEL_FAULT_KILLED] = "killed",     [KEEL_FAULT_EXITED] = "exited", [KEEL_FAULT_STUCK] = "stuck",
-        [KEEL_FAULT_MISMATCH] = "mismatch", [KEEL_FAULT_MEMORY] = "memory",
+        [KEEL_FAULT_MISMATCH] = "mismatch", [KEEL_FAULT_MEMORY] = "memory", [KEEL_FAULT_LINK] = "link",
+        [KEEL_FAULT_NODE] = "node",
     };
     return names[kind];
 }

@@ -9,15 +9,28 @@
 /* Raise this with any change to the messages, the board or the layout of shared segments. */
 #define KEEL_WIRE_VERSION 1
 
-/* What the agent sets for each process: "SOCKET:RANK:PROCESS". */
+/* What the agent sets for each process: "SOCKET:LOCAL_RANK:PROCESS". Past the greeting, ranks in messages
+ * are world ranks. */
 #define KEEL_AGENT_VARIABLE "KEEL_AGENT"
+
+/* The local rank under which a node's courier greets its agent. It may have any local rank's areas. */
+#define KEEL_COURIER (-1)
+
+/* Where a libfabric endpoint is. All zero for a rank that has exited without one. */
+struct keel_address {
+    uint8_t size;
+    char name[127];
+};
 
 enum keel_message_type {
     /* Requests. A refusal has a negative `code`, and its reason as the payload. */
     KEEL_MSG_HELLO,   /* hello -> welcome, and the board's descriptor */
     KEEL_MSG_SEGMENT, /* segment -> segment.serial, and a descriptor */
     KEEL_MSG_AREA,    /* area -> a descriptor */
-    KEEL_MSG_STORE,   /* store; payload: key, NUL, operand -> store.number; payload: value */
+    /* Once board->met_in shows the epoch: -> a descriptor of the sender's party's struct keel_address,
+     * by world rank or by node. */
+    KEEL_MSG_ADDRESSES,
+    KEEL_MSG_STORE, /* store; payload: key, NUL, operand -> store.number; payload: value */
     /* Notices. */
     KEEL_MSG_ALIVE,     /* the rank holds its life mutex */
     KEEL_MSG_PROTECTS,  /* the program has state to protect */
@@ -27,8 +40,12 @@ enum keel_message_type {
     KEEL_MSG_STEP_DONE, /* step: every rank has finished it */
     KEEL_MSG_LEFT,      /* out of the loop for good */
     KEEL_MSG_DIFFERS,   /* the prologue is not the recorded one; payload: how */
-    KEEL_MSG_ABSENT,    /* peer has exited, and this rank waits for it */
-    KEEL_MSG_FATAL,     /* fatal: no recovery can help; payload: fatal.culprits ints, then the text */
+    /* This rank waits for peer, which has exited. Of a peer on another node a rank cannot know that, so it
+     * says so after every second in which nothing came, and that node's agent looks. */
+    KEEL_MSG_ABSENT,
+    KEEL_MSG_ADDRESS,  /* payload: the sender's struct keel_address in this epoch */
+    KEEL_MSG_REFILLED, /* from a courier: its node has what the buddy kept for it, if anything */
+    KEEL_MSG_FATAL,    /* fatal: no recovery can help; payload: fatal.culprits ints, then the text */
 };
 
 enum keel_fault_kind {
@@ -36,7 +53,9 @@ enum keel_fault_kind {
     KEEL_FAULT_EXITED,
     KEEL_FAULT_STUCK,
     KEEL_FAULT_MISMATCH,
-    KEEL_FAULT_MEMORY
+    KEEL_FAULT_MEMORY,
+    KEEL_FAULT_LINK, /* as a fatal kind: the data path cannot be set up */
+    KEEL_FAULT_NODE,
 };
 
 /* What a process does with the collectives that it calls before the loop. */
@@ -48,6 +67,10 @@ enum keel_prologue {
 
 /* Memory that the agent keeps for a rank across its processes. */
 enum keel_area { KEEL_AREA_SLOT0, KEEL_AREA_SLOT1, KEEL_AREA_RECORD, KEEL_AREAS };
+
+/* In place of a rank: one of the areas in which the courier keeps copies for the previous node's local rank.
+ */
+#define KEEL_WARD(local_rank) (-1 - (local_rank))
 
 enum keel_store_op {
     KEEL_STORE_SET,
@@ -69,8 +92,9 @@ struct keel_header {
             int32_t rank, process;
         } hello;
         struct {
-            int32_t ranks, prologue;
+            int32_t ranks, nodes, prologue;
             uint8_t replacement;
+            uint8_t refill; /* for a courier: the node has taken over from a lost one, and holds nothing */
         } welcome;
         struct {
             uint64_t key, size, serial;

@@ -1,0 +1,194 @@
+/* What the agents of a job agree on, and what they send each other. All of it is plain bytes, the same on
+ * x86-64 and aarch64; the link's greeting keeps other releases out.
+ *
+ * A node is an agent's number (--node-rank), a member is one life of an agent, and a place is a run of
+ * ranks that one member hosts. At the founding node n holds place n, and the last nodes are spare. */
+#pragma once
+
+#include "control/recovery.h"
+
+#define KEEL_NO_PLACE (-1)
+
+/* Shared and never changed once made. */
+struct keel_blob {
+    size_t users, size;
+    alignas(8) char data[];
+};
+
+/* Zeroed, with one user. The decisions have no way to go on without memory, so this aborts. */
+struct keel_blob *keel_blob_create(size_t size);
+struct keel_blob *keel_blob_share(struct keel_blob *blob); /* takes NULL */
+void keel_blob_drop(struct keel_blob *blob);               /* takes NULL */
+
+struct keel_contact {
+    char address[64]; /* numeric */
+    int32_t port;
+};
+
+struct keel_seat {
+    uint64_t member; /* 0 while the seat is empty */
+    int32_t node, place;
+    struct keel_contact contact; /* an empty seat keeps its last */
+    uint8_t retired;
+    char host[67];
+};
+
+/* The founding, which never changes. The first rank of each place, and the world's size, follow the seats. */
+struct keel_roster {
+    char job_id[48];
+    int32_t nodes, places;
+    struct keel_seat seats[];
+};
+
+const int32_t *keel_roster_first_ranks(const struct keel_roster *roster);
+
+/* Views are ordered by term, then version. */
+struct keel_stamp {
+    uint64_t term, version;
+};
+
+struct keel_ending {
+    uint8_t begun;
+    uint8_t over; /* every member's ranks are gone, and `status` is final */
+    int32_t status, signal;
+};
+
+/* The job's state as a whole. It holds only the seats that have changed since the founding, and only the
+ * news that some member may lack, so its size does not grow with the job. */
+struct keel_view {
+    struct keel_stamp stamp;
+    int32_t controller; /* a node */
+    int32_t vacancies;  /* places that wait for a member */
+    struct keel_course course;
+    struct keel_ending ending;
+    uint64_t news_count; /* since the founding */
+    uint32_t changes, news_size;
+    /* `changes` of struct keel_change by rising node, then `news_size` bytes of struct keel_item */
+};
+
+struct keel_change {
+    struct keel_seat seat;
+    uint64_t member_before; /* in the last agreed view: both memberships must have a majority for this one */
+};
+
+/* A member reports to the controller, which puts news into the view. Every member gets all news, in the same
+ * order. Where a kind is both, the report becomes the news. */
+enum keel_item_kind {
+    /* Reports. */
+    KEEL_ITEM_EVENT, /* event, for the recovery; a death and KEEL_EV_DIFFERS come back as news, with the text
+                      */
+    KEEL_ITEM_BUSY,  /* busy_ns: ranks of the node have declared long work until so far from now */
+    KEEL_ITEM_DONE,  /* end.status: the node's ranks are gone, after the ending has begun */
+    /* Both. */
+    KEEL_ITEM_NOTE,  /* the text means something to agents only */
+    KEEL_ITEM_END,   /* end: the job is to end; the text says why */
+    KEEL_ITEM_UNFIT, /* the node should be retired; the text says why. Its news is KEEL_ITEM_LOST. */
+    /* News. */
+    KEEL_ITEM_MOOT,      /* a report that came too late to matter */
+    KEEL_ITEM_LOST,      /* loss; the text may say more */
+    KEEL_ITEM_SEATED,    /* loss.node has joined, or holds loss.place now */
+    KEEL_ITEM_RESTART,   /* restart: why all ranks start again */
+    KEEL_ITEM_WEDGED,    /* rank has not come to the recovery */
+    KEEL_ITEM_ABSENT,    /* rank has exited but is needed: its agent reports that as a death */
+    KEEL_ITEM_RUNNING,   /* step */
+    KEEL_ITEM_RECOVERED, /* recovered */
+    KEEL_ITEM_VERDICT,   /* verdict */
+};
+
+enum keel_loss {
+    KEEL_LOSS_CLOSED, /* its agent is gone */
+    KEEL_LOSS_SILENT,
+    KEEL_LOSS_UNFIT,   /* it failed its health check */
+    KEEL_LOSS_FAILING, /* its ranks kept failing */
+};
+
+struct keel_item {
+    uint32_t kind;
+    uint32_t size;   /* of the text, which is followed by a NUL and padded to 8 bytes */
+    uint64_t origin; /* the member that reported it, or 0 */
+    uint64_t report; /* its number among that member's reports */
+    uint64_t number; /* among the news, from 1 */
+    uint32_t
+        start; /* in a report: the course's `starts` under which its ranks run. 0 if that is no matter. */
+    union {
+        struct keel_event event;
+        int64_t busy_ns;
+        int32_t rank, restart;
+        uint64_t step;
+        struct keel_recovered recovered;
+        struct {
+            int32_t status, signal;
+        } end;
+        struct {
+            int32_t node, place, cause;
+            uint8_t harmless; /* it had no ranks, or they had finished */
+            char host[67];
+        } loss;
+        struct {
+            int32_t kind, culprit; /* a rank, or -1 */
+            int32_t place;         /* the lost place that it is about, or KEEL_NO_PLACE */
+            uint8_t after_loop;
+            uint64_t step;
+        } verdict;
+    };
+};
+
+static inline const char *keel_item_text(const struct keel_item *item)
+{
+    return (const char *)(item + 1);
+}
+
+enum keel_packet_type {
+    /* Joining. */
+    KEEL_PACKET_JOIN,    /* blob: struct keel_application */
+    KEEL_PACKET_WAIT,    /* the founder has the application, and waits for other nodes */
+    KEEL_PACKET_INVITE,  /* blob: the controller's struct keel_seat */
+    KEEL_PACKET_REFUSE,  /* number: the exit status; blob: why */
+    KEEL_PACKET_ASK,     /* for the next two */
+    KEEL_PACKET_ROSTER,  /* blob */
+    KEEL_PACKET_BAGGAGE, /* blob: what the agents made of the first `number` news */
+    /* Agreeing. */
+    KEEL_PACKET_PROPOSE,  /* blob: a view */
+    KEEL_PACKET_COMMIT,   /* blob: a view that a majority has accepted */
+    KEEL_PACKET_ACCEPTED, /* number: the version committed here; more: the news seen */
+    KEEL_PACKET_REPORTS,  /* blob: items */
+    KEEL_PACKET_RECEIVED, /* number: the last report taken in this term */
+    KEEL_PACKET_CAMPAIGN, /* number: the term */
+    KEEL_PACKET_VOTE,     /* number: the term; blob: the voter's view, if newer; more: it is committed */
+    /* Watching. */
+    KEEL_PACKET_BEAT,
+    KEEL_PACKET_PING,     /* number: a member that seems silent, or 0 */
+    KEEL_PACKET_PONG,     /* number: whether the sender leads */
+    KEEL_PACKET_GONE,     /* number: the member that a packet was for; another lives at its address */
+    KEEL_PACKET_EXPELLED, /* the receiver is no member any more */
+    /* Between agents, past the decisions. */
+    KEEL_PACKET_FENCE,
+    KEEL_PACKET_AWAITED,
+};
+
+struct keel_packet {
+    uint32_t type;
+    int32_t node;      /* the sender's */
+    uint64_t from, to; /* members; `to` is 0 for whoever listens at a contact */
+    uint64_t job;      /* the founding member, or 0 from one who has yet to join */
+    uint64_t term;     /* the highest that the sender has voted in or followed */
+    struct keel_stamp accepted;
+    uint64_t number, more;
+    struct keel_blob *blob; /* or NULL */
+};
+
+struct keel_application {
+    struct keel_seat seat;
+    int32_t nodes, spares, ranks;
+};
+
+/* A view with its roster. Both stay someone else's. */
+struct keel_scene {
+    const struct keel_roster *roster;
+    const struct keel_view *view;
+};
+
+const struct keel_seat *keel_scene_seat(struct keel_scene scene, int node);
+
+/* NULL while the place is vacant. */
+const struct keel_seat *keel_scene_holder(struct keel_scene scene, int place);

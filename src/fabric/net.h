@@ -1,0 +1,67 @@
+/* The data path between nodes: a reliable datagram endpoint of libfabric, which is loaded on first use.
+ *
+ * libfabric does not report a dead peer reliably, so nothing here waits: a transfer to one may stay pending
+ * for ever. The caller leaves by entering the next epoch, which has a new endpoint and new memory keys.
+ * One thread at a time may call these. */
+#pragma once
+
+#include "base/settings.h"
+#include "wire/message.h"
+
+/* Tags have this many bits. The others carry the epoch. */
+#define KEEL_TAG_BITS 48
+
+struct keel_net;
+struct keel_window;
+
+/* The caller's, and untouched by it from the post until `status` is no longer KEEL_PENDING. */
+struct keel_transfer {
+    int status;  /* KEEL_PENDING, KEEL_OK, KEEL_EMISMATCH if a message was too long, or KEEL_EPEER */
+    size_t size; /* of a received message */
+    void *inner[24];
+};
+
+/* What a peer needs to reach a window. It may be copied as bytes. */
+struct keel_window_key {
+    uint64_t key, base, size;
+};
+
+/* `host_address` is a numeric IP address of this machine, and picks the interface where that applies.
+ * The progress thread, if there is one, rings `bell` when a transfer has ended. */
+int keel_net_open(const struct keel_net_options *options, const char *host_address, _Atomic uint32_t *bell,
+                  struct keel_net **net, struct keel_error *err);
+void keel_net_close(struct keel_net *net);
+
+/* End the last epoch, and open this one's endpoint. */
+int keel_net_enter(struct keel_net *net, uint32_t epoch, struct keel_address *own, struct keel_error *err);
+
+/* End the epoch: pending transfers fail with KEEL_EPEER, their buffers are free, and windows are gone. */
+void keel_net_leave(struct keel_net *net);
+
+/* Peers are indexes into this table, which must outlive the epoch. A peer costs nothing until it is used. */
+void keel_net_set_peers(struct keel_net *net, const struct keel_address *peers, int count);
+
+/* Posts cannot fail, and take any size and any memory. Messages from one peer with one tag are received in
+ * the order of their sending. A send that has ended reaches its peer even if this process then exits. */
+void keel_net_send(struct keel_net *net, int peer, uint64_t tag, const void *data, size_t size,
+                   struct keel_transfer *transfer);
+void keel_net_receive(struct keel_net *net, int peer, uint64_t tag, void *data, size_t capacity,
+                      struct keel_transfer *transfer);
+
+/* Let peers put to and get from this memory. */
+int keel_net_expose(struct keel_net *net, void *memory, size_t size, struct keel_window **window,
+                    struct keel_window_key *key, struct keel_error *err);
+void keel_net_conceal(struct keel_net *net, struct keel_window *window);
+
+/* A put ends once its bytes are in the peer's memory. */
+void keel_net_put(struct keel_net *net, int peer, struct keel_window_key key, size_t offset, const void *data,
+                  size_t size, struct keel_transfer *transfer);
+void keel_net_get(struct keel_net *net, int peer, struct keel_window_key key, size_t offset, void *data,
+                  size_t size, struct keel_transfer *transfer);
+
+/* Returns whether any transfer has ended. */
+bool keel_net_progress(struct keel_net *net);
+
+/* The caller has armed the bell and will not poll for a while. Returns how long it may sleep on the bell:
+ * KEEL_NEVER if the progress thread takes over. */
+int64_t keel_net_rest(struct keel_net *net);
