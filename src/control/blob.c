@@ -1,0 +1,26 @@
+#include "control/view.h"
+
+#include <stdlib.h>
+
+struct keel_blob *keel_blob_create(size_t size)
+{
+    struct keel_blob *blob = size <= SIZE_MAX - sizeof *blob ? calloc(1, sizeof *blob + size) : NULL;
+    if (!blob)
+        abort();
+    blob->users = 1;
+    blob->size = size;
+    return blob;
+}
+
+struct keel_blob *keel_blob_share(struct keel_blob *blob)
+{
+    if (blob)
+        blob->users++;
+    return blob;
+}
+
+void keel_blob_drop(struct keel_blob *blob)
+{
+    if (blob && --blob->users == 0)
+        free(blob);
+}
