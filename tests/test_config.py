@@ -73,11 +73,13 @@ def test_a_flag_beats_keel_variables_which_beat_the_others():
 def test_every_listed_spelling_works():
     for name, setting in settings().items():
         value = setting["default"] or ("1" if name == "local-ranks-filter" else "word")
+        env = {f"KEEL_TLS_{part}": "f" for part in ("CERT", "KEY", "CA")} if name.startswith("tls-") else {}
         for variable in setting["variables"]:
-            assert value_and_source(name, env={variable: value})[1] == variable
+            text = "30" if variable.startswith("TTP_ACCLINK") else value
+            assert value_and_source(name, env=env | {variable: text})[1] == variable
         for flag in setting["flags"]:
             words = [flag] if isinstance(setting["value"], bool) else [flag, value]
-            assert value_and_source(name, *words)[1] == flag
+            assert value_and_source(name, *words, env=env)[1] == flag
 
 
 @pytest.mark.parametrize(
@@ -113,6 +115,14 @@ def test_ranks_by_processor():
         ("MASTER_PORT", "' 65535 '", "master-port", 65535),
         ("PYTHON_EXEC", "/opt/Py/python", "python", "/opt/Py/python"),
         ("PET_NNODES", "1:1", "nnodes", 1),
+        ("PET_NNODES", "3 : 3", "nnodes", 3),
+        ("JOB_COMPLETION_INDEX", "5", "node-rank", 0),
+        ("TTP_ACCLINK_CHECK_PERIOD_HOURS", '"720"\r', "cert-check-period", 720 * 3600),
+        ("TTP_ACCLINK_CERT_CHECK_AHEAD_DAYS", "7", "cert-warn-ahead", 7 * 86400),
+        ("KEEL_CERT_CHECK_PERIOD", "50ms", "cert-check-period", 0.05),
+        ("KEEL_HEALTH_CHECK", "'my check' 'a b'\r\n", "health-check", "'my check' 'a b'"),
+        ("COMEX_OFI_PROVIDER", "'tcp;ofi_rxm'", "ofi-provider", "tcp;ofi_rxm"),
+        ("COMEX_OFI_PROGRESS_THREAD", "0", "ofi-progress-thread", False),
         ("KEEL_WARM_SPARE", "False", "warm-spare", False),
         ("KEEL_STUCK_AFTER", "30 M", "stuck-after", 1800),
         ("KEEL_STUCK_AFTER", "500ms", "stuck-after", 0.5),
@@ -138,9 +148,19 @@ def test_values_as_people_write_them(variable, text, name, value):
         ("-n", "0", "1 to 1024"),
         ("-n", "-1", "1 to 1024"),
         ("-n", "18446744073709551620", "1 to 1024"),
-        ("--nnodes", "2", "runs on one machine"),
-        ("--nnodes", "1:4", "runs on one machine"),
-        ("PET_NODE_RANK", "1", "runs on one machine"),
+        ("--nnodes", "65537", "1 to 65536"),
+        ("--nnodes", "1:4", "does not grow or shrink"),
+        ("--node-timeout", "99ms", "100ms to 1d"),
+        ("--local-addr", "node:1", "host name"),
+        ("TTP_RETRY_TIMES", "0", "1 to 300"),
+        ("TTP_RETRY_TIMES", "301", "1 to 300"),
+        ("TTP_ACCLINK_CHECK_PERIOD_HOURS", "23", "24 to 720, in whole hours"),
+        ("TTP_ACCLINK_CHECK_PERIOD_HOURS", "721", "24 to 720"),
+        ("TTP_ACCLINK_CHECK_PERIOD_HOURS", "48s", "24 to 720"),
+        ("TTP_ACCLINK_CERT_CHECK_AHEAD_DAYS", "6", "7 to 180, in whole days"),
+        ("TTP_ACCLINK_CERT_CHECK_AHEAD_DAYS", "181", "7 to 180"),
+        ("COMEX_OFI_CQ_ENTRIES_COUNT", "1025", "1 to 1024"),
+        ("COMEX_OFI_LOG_LEVEL", "5", "0 to 4"),
         ("--snapshot-every", "auto", "1 to 1000000000"),
         ("--stuck-after", "soon", "1ms to 365d"),
         ("--record-limit", "16777216TiB", "0 to 1TiB"),
@@ -176,9 +196,99 @@ def test_the_endpoint_supplies_what_is_not_given(flags, address, port):
     assert (found["master-addr"]["value"], found["master-port"]["value"]) == (address, port)
 
 
-def test_flags_without_meaning_on_one_machine_change_nothing():
+def test_several_nodes_have_fixed_ports():
+    for flags, ports in [("", [29500, 29501]), ("--master-port 3000", [3000, 3001])]:
+        found = settings("--nnodes=2", *flags.split())
+        assert [found[name]["value"] for name in ("master-port", "control-port")] == ports
+
+
+def test_an_indexed_job_supplies_the_node_rank():
+    env = {"JOB_COMPLETION_INDEX": 2}
+    assert value_and_source("node-rank", "--nnodes=3", env=env) == (2, "JOB_COMPLETION_INDEX")
+    assert "from JOB_COMPLETION_INDEX" in refusal("config", "--nnodes=2", env=env)
+
+
+def test_the_warning_comes_at_least_one_check_ahead():
+    env = {"TTP_ACCLINK_CHECK_PERIOD_HOURS": 169, "TTP_ACCLINK_CERT_CHECK_AHEAD_DAYS": 7}
+    message = refusal("config", env=env)
+    assert all(name in message for name in env)
+
+
+def test_the_token_is_never_shown():
+    result = keel("config", "--json", env={"KEEL_TOKEN": "a-secret-of-some-length"})
+    assert (result.returncode, result.stderr) == (0, "") and "a-secret" not in result.stdout
+
+
+def slurm_step(**changes):
+    step = {"JOB_ID": 41, "STEP_ID": 2, "STEP_NUM_NODES": 3, "STEP_NUM_TASKS": 3, "PROCID": 1}
+    step |= {"STEP_NODELIST": "127.0.0.[1-3]"} | changes
+    return {f"SLURM_{name}": value for name, value in step.items()}
+
+
+def test_a_slurm_step_lays_out_the_job():
+    found = settings(env=slurm_step())
+    expected = {"nnodes": 3, "node-rank": 1, "master-addr": "127.0.0.1", "rdzv-id": "41.2"}
+    assert {name: found[name]["value"] for name in expected} == expected
+    assert all(found[name]["source"].startswith("SLURM_") for name in [*expected, "master-port"])
+    assert value_and_source("master-addr", env=slurm_step() | {"MASTER_ADDR": "n"}) == ("n", "MASTER_ADDR")
+
+
+def test_slurm_steps_that_share_a_host_do_not_meet():
+    found = [settings(env=slurm_step(JOB_ID=job, STEP_ID=step)) for job in (7, 8, 2**26) for step in (0, 1)]
+    ports = {one[name]["value"] for one in found for name in ("master-port", "control-port")}
+    assert len(ports) == 12 and max(ports) < 32768
+
+
+@pytest.mark.parametrize(
+    ("flags", "changes"),
+    [
+        ([], {"STEP_ID": "", "STEP_NUM_TASKS": ""}),
+        ([], {"STEP_ID": 0xFFFFFFFA}),
+        ([], {"STEP_NUM_NODES": 1, "STEP_NUM_TASKS": 1, "PROCID": 0}),
+        (["--nnodes=1"], {}),
+        (["--nnodes=5"], {}),
+        (["--standalone"], {}),
+    ],
+    ids=["batch script", "salloc shell", "one task", "one node", "other count", "standalone"],
+)
+def test_where_slurm_has_no_say(flags, changes):
+    assert settings(*flags, env=slurm_step(**changes)) == settings(*flags)
+
+
+def test_several_tasks_on_a_node_must_be_asked_for():
+    env = slurm_step(STEP_NUM_TASKS=6, PROCID=5)
+    assert "--ntasks-per-node=1" in refusal("config", env=env)
+    assert value_and_source("node-rank", "--nnodes=6", env=env)[0] == 5
+
+
+LONG = "n" * 64  # too long for DNS, so the lookup fails without a query
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [("[01-03,7],b-[1-2]x", "01"), ("-[9,11]x,c", "-9x"), ("r[1-2]n[05-06]", "r1n05"), ("a,b[1-2]", "a")],
+)
+def test_the_first_host_of_a_slurm_list(nodes, first):
+    env = slurm_step(STEP_NODELIST=LONG + nodes) | {"PATH": "/nonexistent"}
+    assert value_and_source("master-addr", env=env) == (LONG + first, "SLURM_STEP_NODELIST")
+
+
+@pytest.mark.parametrize("nodes", ["a[1-2", "a[]", ",a", ""])
+def test_a_broken_slurm_list_is_named(nodes):
+    assert "SLURM_STEP_NODELIST" in refusal("config", env=slurm_step(STEP_NODELIST=nodes))
+
+
+def test_slurm_is_asked_for_a_node_name_that_does_not_resolve(tmp_path):
+    scontrol = tmp_path / "scontrol"
+    scontrol.write_text(f'#!/bin/sh\n[ "$4" = {LONG}1 ] && echo "NodeName=$4 NodeAddr=127.0.0.9 Port=1"\n')
+    scontrol.chmod(0o755)
+    env = slurm_step(STEP_NODELIST=f"{LONG}[1-3]") | {"PATH": tmp_path}
+    assert value_and_source("master-addr", env=env) == ("127.0.0.9", "scontrol")
+
+
+def test_flags_that_keel_does_not_need_change_nothing():
     flags = "--standalone --rdzv_backend c10d --rdzv-conf=a=1 --monitor-interval 5 --start-method spawn"
-    assert settings(*flags.split(), "--local-addr", "node7", "--run-path") == settings()
+    assert settings(*flags.split(), "--run-path") == settings()
 
 
 @pytest.mark.torch
@@ -200,6 +310,13 @@ def test_every_torchrun_flag_is_known():
         ("run --events -- true", "--events needs a value"),
         ("run -n", "-n needs a value"),
         ("run -m --no-python true", "-m and --no-python exclude each other"),
+        ("run --node-rank 1 true", "node-rank (1, from --node-rank) must be below nnodes (1, the default)"),
+        ("run --nnodes 2 --spare-nodes 2 true", "spare-nodes (2, from --spare-nodes) must be below nnodes"),
+        ("run --nnodes 2 --master-port 65535 true", "leaves no next port"),
+        ("run --nnodes 2 --control-port 29500 true", "must differ from master-port"),
+        ("run --tls-cert c --tls-ca a true", "--tls-cert needs --tls-key"),
+        ("run --tls-crl r true", "--tls-crl needs --tls-cert"),
+        ("run --cert-warn-ahead 6d true", "must be at least cert-check-period (7d, the default)"),
         ("run -n 4", "no command to run"),
         ("run -n 4 --", "no command to run"),
         ("config train.py", 'only flags, not "train.py"'),

@@ -1,4 +1,4 @@
-/* Loading: the defaults, then the flags, then variables for what the flags left open. */
+/* Loading: the defaults, then the flags, then variables and Slurm for what the flags left open. */
 #include "base/settings.h"
 
 #include <stdlib.h>
@@ -15,11 +15,6 @@ struct keel_origins {
     char source[KEEL_NAME_SIZE]; /* "" for the default */
 };
 
-static const struct keel_setting *row(const char *name)
-{
-    return keel_setting_find(name, strlen(name));
-}
-
 static bool is_given(const struct keel_config *config, const struct keel_setting *setting)
 {
     return config->origins[setting - keel_settings].source[0] != '\0';
@@ -27,7 +22,7 @@ static bool is_given(const struct keel_config *config, const struct keel_setting
 
 bool keel_config_given(const struct keel_config *config, const char *name)
 {
-    const struct keel_setting *setting = row(name);
+    const struct keel_setting *setting = keel_setting_named(name);
     return setting && is_given(config, setting);
 }
 
@@ -80,6 +75,11 @@ static int read_variables(struct keel_config *config, const struct keel_setting 
         const char *name = variables.names[i], *value = getenv(name);
         if (is_blank(value))
             continue;
+        char duration[32];
+        if (setting->counted.unit && strcmp(name, setting->variable) == 0) {
+            int rc = keel_setting_uncount(setting, value, duration, err);
+            return rc != KEEL_OK ? rc : keel_config_set(config, setting, duration, name, err);
+        }
         bool lenient = setting->lenient && strcmp(name, setting->variable) == 0;
         int rc = keel_config_set(config, setting, value, name, lenient ? NULL : err);
         return rc != KEEL_OK && lenient ? keel_config_set(config, setting, setting->initial, name, err) : rc;
@@ -98,32 +98,25 @@ static int read_environment(struct keel_config *config, bool rank_only, struct k
 
 static int apply_endpoint(struct keel_config *config, struct keel_error *err)
 {
-    const char *source = keel_config_source(config, row("rdzv-endpoint")), *port;
+    const char *source = keel_config_source(config, keel_setting_named("rdzv-endpoint")), *port;
     char *host = strdup(config->rdzv_endpoint);
     if (!host)
         return keel_fail_nomem(err);
     keel_endpoint_split(host, &port);
     int rc = KEEL_OK;
     if (*host && !keel_config_given(config, "master-addr"))
-        rc = keel_config_set(config, row("master-addr"), host, source, err);
+        rc = keel_config_set(config, keel_setting_named("master-addr"), host, source, err);
     if (rc == KEEL_OK && *port && !keel_config_given(config, "master-port"))
-        rc = keel_config_set(config, row("master-port"), strtol(port, NULL, 10) ? port : "auto", source, err);
+        rc = keel_config_set(config, keel_setting_named("master-port"),
+                             strtol(port, NULL, 10) ? port : "auto", source, err);
     free(host);
     return rc;
 }
 
-static int cross_check(const struct keel_config *config, struct keel_error *err)
-{
-    if (config->module && config->no_python)
-        return keel_fail(err, KEEL_EINVAL, "%s and %s exclude each other: a module needs Python",
-                         keel_config_source(config, row("module")),
-                         keel_config_source(config, row("no-python")));
-    return KEEL_OK;
-}
-
 static void warn_if_unknown(const char *name)
 {
-    static const char *const not_settings[] = {"KEEL_JOB_ID", "KEEL_AGENT", "KEEL_LIBRARY"};
+    static const char *const not_settings[] = {"KEEL_JOB_ID", "KEEL_AGENT", "KEEL_LIBRARY",
+                                               KEEL_TOKEN_VARIABLE};
     for (size_t i = 0; i < KEEL_COUNT_OF(not_settings); i++)
         if (strcmp(name, not_settings[i]) == 0)
             return;
@@ -134,7 +127,7 @@ static void warn_if_unknown(const char *name)
             return;
         keel_suggestion_offer(&suggestion, setting->name);
     }
-    const struct keel_setting *by_alias = row(suggestion.typed);
+    const struct keel_setting *by_alias = keel_setting_named(suggestion.typed);
     const char *meant = by_alias ? by_alias->name : suggestion.nearest;
     if (meant)
         fprintf(stderr, "keel: warning: %s is not a setting; did you mean %s?\n", name,
@@ -166,7 +159,9 @@ static int complete_from_environment(struct keel_config *config, struct keel_err
     if (rc == KEEL_OK)
         rc = apply_endpoint(config, err);
     if (rc == KEEL_OK)
-        rc = cross_check(config, err);
+        rc = keel_config_read_slurm(config, err);
+    if (rc == KEEL_OK)
+        rc = keel_config_reconcile(config, err);
     if (rc == KEEL_OK)
         warn_about_unused_variables();
     return rc;

@@ -7,6 +7,8 @@
 
 #define KEEL_AUTO (-1) /* the value of a number that was left to Keel */
 #define KEEL_MAX_LOCAL_RANKS 1024
+#define KEEL_MAX_NODES 65536
+#define KEEL_TOKEN_VARIABLE "KEEL_TOKEN" /* a secret, and so no setting */
 
 enum keel_on_fault { KEEL_ON_FAULT_RECOVER, KEEL_ON_FAULT_EXIT };
 
@@ -61,17 +63,19 @@ struct keel_config {
     char *local_ranks_filter;
     char *events;
     struct keel_log_options log;
-    bool help; /* --help was among the flags, and loading stopped there */
+    bool standalone; /* torchrun's flag: a Slurm step does not make this one of several nodes */
+    bool help;       /* --help was among the flags, and loading stopped there */
     struct keel_origins *origins;
 };
 
 /* Load every setting: from the flags at the front of argv, else KEEL_*, else the other variable, else the
- * default. Flags end at "--", which is skipped, or at the first word that is no flag; *rest is the index
- * of what follows. Warnings go to standard error. On success, free the result with keel_config_free. */
+ * Slurm step, else the default. Flags end at "--", which is skipped, or at the first word that is no flag;
+ * *rest is the index of what follows. Warnings go to standard error. On success, free the result with
+ * keel_config_free. */
 int keel_config_load(struct keel_config *config, int argc, char **argv, int *rest, struct keel_error *err);
 
-/* Load only the settings that act inside a rank (log, snapshot_every, record_limit), from variables, with
- * no warnings. The others get their defaults. */
+/* Load only the settings that act inside a rank (log, net, snapshot_every, record_limit), from variables,
+ * with no warnings. The others get their defaults. */
 int keel_config_load_rank(struct keel_config *config, struct keel_error *err);
 
 /* Set this process's KEEL_* variables so that keel_config_load_rank in its children gives these values. */

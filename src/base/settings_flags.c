@@ -116,6 +116,7 @@ static int read_flag(struct keel_config *config, const char *word, struct words 
     if (setting)
         return keel_config_set(config, setting, "off", flag.typed, err);
     const struct keel_foreign_flag *foreign = find_foreign(&flag);
+    config->standalone |= foreign && strcmp(foreign->name, "standalone") == 0;
     return foreign ? read_foreign(foreign, &flag, words, err) : refuse_unknown(word, err);
 }
 

@@ -58,7 +58,7 @@ void keel_settings_print_help(FILE *out)
         print_setting_help(out, setting);
     fputs("\nA TIME is like 500ms, 2s or 30m; a bare number is seconds. A SIZE is like 64M, 1GiB or 1.5GB.\n",
           out);
-    print_foreign_flags(out, "torchrun flags that are accepted and have no effect on one machine:", false);
+    print_foreign_flags(out, "torchrun flags that are accepted and that Keel does not need:", false);
     print_foreign_flags(out, "torchrun flags that Keel does not have:", true);
 }
 

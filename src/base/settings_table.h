@@ -21,11 +21,13 @@ struct keel_value_type {
     /* Both get trimmed text, which they may change. A string has `check`, or nothing if any will do. */
     bool (*parse)(const struct keel_setting *setting, char *text, int64_t *number);
     bool (*check)(char *text);
+    bool keeps_quotes;
 };
 
 extern const struct keel_value_type keel_count_type, keel_duration_type, keel_size_type, keel_ranks_type,
     keel_nodes_type, keel_choice_type, keel_switch_type, keel_text_type, keel_file_type, keel_folder_type,
-    keel_host_type, keel_endpoint_type, keel_modules_type, keel_streams_type, keel_rank_list_type;
+    keel_host_type, keel_optional_host_type, keel_command_type, keel_endpoint_type, keel_modules_type,
+    keel_streams_type, keel_rank_list_type;
 
 struct keel_setting {
     const char *name;     /* gives --NAME and KEEL_NAME */
@@ -34,7 +36,11 @@ struct keel_setting {
     bool torchrun;        /* torchrun has it too, so PET_NAME counts */
     const char *variable; /* the name that it has in other software */
     bool lenient;         /* there, a value that we do not know means the default */
-    bool in_rank;         /* ranks read it too */
+    struct {
+        const char *unit;
+        int min, max;
+    } counted;    /* there, if this has a unit, a duration is a whole number of it */
+    bool in_rank; /* ranks read it too */
     const struct keel_value_type *type;
     size_t offset; /* in struct keel_config */
     int64_t min, max;
@@ -57,6 +63,9 @@ extern const struct keel_foreign_flag keel_foreign_flags[];
 /* The row with this name or alias, in any letter case, or NULL. */
 const struct keel_setting *keel_setting_find(const char *name, size_t length);
 
+/* The same for a whole string. */
+const struct keel_setting *keel_setting_named(const char *name);
+
 /* PREFIX followed by the name in capitals. Returns buffer. */
 const char *keel_variable_name(char buffer[KEEL_NAME_SIZE], const char *prefix, const char *name);
 
@@ -73,6 +82,10 @@ struct keel_spellings keel_setting_variables(const struct keel_setting *setting)
 /* Parse text into the setting's field. `source` is the flag or variable to blame for a bad value. */
 int keel_setting_store(struct keel_config *config, const struct keel_setting *setting, const char *text,
                        const char *source, struct keel_error *err);
+
+/* Read the `counted` variable's text as a duration that keel_setting_store takes. */
+int keel_setting_uncount(const struct keel_setting *setting, const char *text, char duration[32],
+                         struct keel_error *err);
 
 /* The field of a setting that is not a string. */
 int64_t keel_setting_number(const struct keel_config *config, const struct keel_setting *setting);
@@ -97,6 +110,12 @@ const char *keel_config_source(const struct keel_config *config, const struct ke
 
 int keel_config_read_flags(struct keel_config *config, int argc, char **argv, int *rest,
                            struct keel_error *err);
+
+/* Give what is still open the values of the Slurm step that this process is a task of, if any. */
+int keel_config_read_slurm(struct keel_config *config, struct keel_error *err);
+
+/* Settle what follows from other settings, and refuse those that contradict each other. */
+int keel_config_reconcile(struct keel_config *config, struct keel_error *err);
 
 /* ---- Printing ---- */
 

@@ -115,6 +115,11 @@ static bool is_host(char *text)
     return length <= 253 && made_of(text, NAME_LETTERS ".-") && !strchr(".-", text[0]) && !strstr(text, "..");
 }
 
+static bool is_host_or_empty(char *text)
+{
+    return !*text || is_host(text);
+}
+
 void keel_endpoint_split(char *text, const char **port)
 {
     char *colon = strrchr(text, ':');
@@ -193,7 +198,8 @@ const struct keel_value_type
     keel_count_type = {KEEL_STORE_INT64, "N", .units = keel_no_units, .parse = parse_quantity},
     keel_duration_type = {KEEL_STORE_INT64, "TIME", .units = keel_time_units, .parse = parse_quantity},
     keel_size_type = {KEEL_STORE_INT64, "SIZE", .units = keel_size_units, .parse = parse_quantity},
-    keel_nodes_type = {KEEL_STORE_INT64, "N", .units = keel_no_units, .parse = parse_nodes},
+    keel_nodes_type = {KEEL_STORE_INT64, "N", ", or N:N; a job does not grow or shrink within MIN:MAX",
+                       .units = keel_no_units, .parse = parse_nodes},
     keel_ranks_type = {KEEL_STORE_INT64, "N", ", auto, cpu, or gpu if a GPU is visible",
                        .units = keel_no_units, .parse = parse_ranks},
     keel_choice_type = {KEEL_STORE_ENUM, "WORD", .parse = parse_choice},
@@ -202,6 +208,9 @@ const struct keel_value_type
     keel_file_type = {KEEL_STORE_STRING, "FILE", .range = "a path"},
     keel_folder_type = {KEEL_STORE_STRING, "DIR", "a path", .check = is_not_empty},
     keel_host_type = {KEEL_STORE_STRING, "HOST", "a host name or an IP address", .check = is_host},
+    keel_optional_host_type = {KEEL_STORE_STRING, "HOST", "a host name or an IP address",
+                               .check = is_host_or_empty},
+    keel_command_type = {KEEL_STORE_STRING, "COMMAND", "a shell command", .keeps_quotes = true},
     keel_endpoint_type = {KEEL_STORE_STRING, "HOST[:PORT]",
                           "HOST or HOST:PORT, with a port of 0 or 1024 to 65535", .check = is_endpoint},
     keel_modules_type = {KEEL_STORE_STRING, "MODULES", "module names between commas", .check = is_module_list},

@@ -26,17 +26,38 @@ int64_t keel_setting_number(const struct keel_config *config, const struct keel_
     return *(const int64_t *)field;
 }
 
-static int refuse(const struct keel_setting *setting, const char *text, const char *source,
-                  struct keel_error *err)
+static int refuse(const char *text, const char *source, const char *range, struct keel_error *err)
 {
-    char range[KEEL_RANGE_SIZE], shown[200];
+    char shown[200];
     snprintf(shown, sizeof shown, "%s", text);
     keel_trim(shown);
     for (char *letter = shown; *letter; letter++)
         if ((unsigned char)*letter < ' ')
             *letter = ' ';
-    return keel_fail(err, KEEL_EINVAL, "bad value \"%s\" for %s: expected %s", shown, source,
-                     keel_setting_range(setting, range));
+    return keel_fail(err, KEEL_EINVAL, "bad value \"%s\" for %s: expected %s", shown, source, range);
+}
+
+int keel_setting_uncount(const struct keel_setting *setting, const char *text, char duration[32],
+                         struct keel_error *err)
+{
+    char copy[KEEL_NAME_SIZE], range[KEEL_RANGE_SIZE];
+    int64_t count;
+    bool fits = snprintf(copy, sizeof copy, "%s", text) < (int)sizeof copy;
+    keel_trim(copy);
+    if (fits && keel_quantity_parse(copy, keel_no_units, &count) && count >= setting->counted.min &&
+        count <= setting->counted.max) {
+        snprintf(duration, 32, "%d %s", (int)count, setting->counted.unit);
+        return KEEL_OK;
+    }
+    snprintf(range, sizeof range, "%d to %d, in whole %s", setting->counted.min, setting->counted.max,
+             setting->counted.unit);
+    return refuse(text, setting->variable, range, err);
+}
+
+static void drop_line_ends(char *text)
+{
+    for (size_t length = strlen(text); length > 0 && strchr("\r\n", text[length - 1]);)
+        text[--length] = '\0';
 }
 
 int keel_setting_store(struct keel_config *config, const struct keel_setting *setting, const char *text,
@@ -47,7 +68,10 @@ int keel_setting_store(struct keel_config *config, const struct keel_setting *se
     char *copy = strdup(text);
     if (!copy)
         return keel_fail_nomem(err);
-    keel_trim(copy);
+    if (type->keeps_quotes)
+        drop_line_ends(copy);
+    else
+        keel_trim(copy);
     int64_t number = 0;
     bool valid = type->parse ? type->parse(setting, copy, &number) : !type->check || type->check(copy);
     if (valid && type->storage == KEEL_STORE_STRING) {
@@ -56,8 +80,9 @@ int keel_setting_store(struct keel_config *config, const struct keel_setting *se
         return KEEL_OK;
     }
     free(copy);
+    char range[KEEL_RANGE_SIZE];
     if (!valid)
-        return refuse(setting, text, source, err);
+        return refuse(text, source, keel_setting_range(setting, range), err);
     put_number(field, type->storage, number);
     return KEEL_OK;
 }
@@ -94,5 +119,8 @@ const char *keel_setting_range(const struct keel_setting *setting, char buffer[K
     }
     if (type->range)
         keel_append(buffer, KEEL_RANGE_SIZE, "%s", type->range);
+    if (setting->counted.unit)
+        keel_append(buffer, KEEL_RANGE_SIZE, "; %s is %d to %d", setting->variable, setting->counted.min,
+                    setting->counted.max);
     return buffer;
 }

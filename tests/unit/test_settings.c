@@ -71,6 +71,33 @@ static void flags_reach_their_fields(void **state)
     assert_string_equal(config.log.dir, "Logs");
 }
 
+static void settings_for_many_nodes_reach_their_fields(void **state)
+{
+    (void)state;
+    setenv("TTP_ACCLINK_CHECK_PERIOD_HOURS", "24", 1);
+    setenv("COMEX_OFI_CQ_ENTRIES_COUNT", "9", 1);
+    assert_int_equal(LOAD("--nnodes=5", "--node-rank=4", "--spare-nodes=2", "--retry-times=3",
+                          "--join-timeout=6", "--node-timeout=7", "--replace-timeout=8", "--hook-timeout=9",
+                          "--local-addr=[::1]", "--health-check=h", "--on-fault-exec=f", "--tls-cert=c",
+                          "--tls-key=k", "--tls-ca=a", "--tls-crl=r", "--ofi-provider=net",
+                          "--ofi-log-level=4"),
+                     KEEL_OK);
+    assert_true(config.nnodes == 5 && config.node_rank == 4 && config.spare_nodes == 2 &&
+                config.retry_times == 3);
+    assert_true(config.join_timeout_ns == 6 * KEEL_SECOND && config.node_timeout_ns == 7 * KEEL_SECOND &&
+                config.replace_timeout_ns == 8 * KEEL_SECOND && config.hook_timeout_ns == 9 * KEEL_SECOND);
+    assert_int_equal(config.tls.check_period_ns, 86400 * KEEL_SECOND);
+    assert_string_equal(config.local_addr, "::1");
+    assert_true(*config.health_check == 'h' && *config.on_fault_exec == 'f' &&
+                *config.tls.certificate == 'c' && *config.tls.key == 'k' && *config.tls.authority == 'a' &&
+                *config.tls.revocations == 'r');
+    assert_int_equal(keel_config_export(&config, &err), KEEL_OK);
+    keel_config_free(&config);
+    assert_int_equal(keel_config_load_rank(&config, &err), KEEL_OK);
+    assert_string_equal(config.net.provider, "net");
+    assert_true(config.net.cq_entries == 9 && config.net.log_level == 4 && config.net.progress_thread);
+}
+
 static void rows_do_not_share_a_field_or_a_flag(void **state)
 {
     (void)state;
@@ -198,6 +225,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         ISOLATED(flags_reach_their_fields),
+        ISOLATED(settings_for_many_nodes_reach_their_fields),
         ISOLATED(rows_do_not_share_a_field_or_a_flag),
         ISOLATED(flags_end_where_the_command_begins),
         ISOLATED(a_default_that_was_typed_counts_as_given),
