@@ -1,7 +1,11 @@
+import contextlib
 import signal
 
 import pytest
+from cluster import Cluster
 from harness import Job
+from hosts import Network, Unavailable
+from slurm import Slurm
 
 
 @pytest.fixture
@@ -26,6 +30,45 @@ def run(start):
         return start(*args, **options).finish(status)
 
     return run_job
+
+
+@contextlib.contextmanager
+def or_skip():
+    try:
+        yield
+    except Unavailable as reason:
+        pytest.skip(str(reason))
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """Start a job of several nodes: see Cluster. With `namespaces`, each has a host of its own.
+
+    `order` lists the nodes to start now, which is all by default.
+    """
+    with contextlib.ExitStack() as stack:
+
+        def start_cluster(ranks, *args, namespaces=False, order=None, **options):
+            folder = tmp_path / f"cluster{len(list(tmp_path.glob('cluster*')))}"
+            with or_skip():
+                network = stack.enter_context(Network(tmp_path, len(ranks))) if namespaces else None
+            job = stack.enter_context(Cluster(folder, ranks, *args, network=network, **options))
+            for node in range(len(ranks)) if order is None else order:
+                job.start(node)
+            return job
+
+        yield start_cluster
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    """A real Slurm, whose three nodes are hosts in network namespaces."""
+    folder = tmp_path_factory.mktemp("slurm")
+    with contextlib.ExitStack() as stack:
+        with or_skip():
+            hosts = {host.name: host for host in stack.enter_context(Network(folder, 3)).hosts}
+            running = stack.enter_context(Slurm(folder, hosts))
+        yield running
 
 
 @pytest.fixture(scope="session", autouse=True)

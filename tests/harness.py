@@ -1,8 +1,10 @@
 """Drives `keel run` as a user's script would: through its flags, its output and its events."""
 
+import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -18,36 +20,74 @@ DEADLINE = float(os.environ.get("TEST_DEADLINE", 180))
 
 def clean_environment(extra=None):
     """The caller's environment, less anything that Keel would take for a setting."""
-    setting = re.compile(r"KEEL_|TTP_|PET_|MASTER_|RANK$|WORLD_SIZE$|PYTHON_EXEC$|OMP_NUM_THREADS$")
-    kept = {name: value for name, value in os.environ.items() if not setting.match(name)}
+    setting = r"KEEL_|TTP_|PET_|COMEX_|SLURM_|MASTER_|JOB_COMPLETION_|RANK$|WORLD_SIZE$"
+    setting += r"|PYTHON_EXEC$|OMP_NUM_THREADS$"
+    kept = {name: value for name, value in os.environ.items() if not re.match(setting, name)}
     kept["KEEL_LIBRARY"] = str(BUILD / "lib" / "libkeel.so.0")
     return kept | {name: str(value) for name, value in (extra or {}).items()}
 
 
-def wait_until(condition, what, explain=lambda: ""):
+def wait_until(condition, what, explain=lambda: "", pause=0.002):
     deadline = time.monotonic() + DEADLINE
     while not (result := condition()):
         assert time.monotonic() < deadline, f"no {what} within {DEADLINE} s\n{explain()}"
-        time.sleep(0.002)
+        time.sleep(pause)
     return result
 
 
-def is_alive(pid):
+def _stat(pid):
+    """The state of a process, its parent, and so on."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
-        return False
+        return ["X", "0"]
+
+
+def state(pid):
+    return _stat(pid)[0]
+
+
+def is_alive(pid):
+    return state(pid) not in "ZX"
+
+
+def signal_each(pids, number):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def freeze_tree(*roots):
+    """Stop processes and all below them, parents first, so that none starts another or sees one end."""
+    frozen, level = [], list(roots)
+    while level:
+        signal_each(level, signal.SIGSTOP)
+        # A parent in vfork stays in state D until its child runs on.
+        wait_until(lambda level=level: all(state(pid) in "TtDZX" for pid in level), "stop of the processes")
+        frozen += level
+        everyone = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+        level = [pid for pid in everyone if int(_stat(pid)[1]) in level]
+    return frozen
+
+
+def kill_tree(*roots):
+    pids = freeze_tree(*roots)
+    signal_each(reversed(pids), signal.SIGKILL)
+    wait_until(lambda: not any(map(is_alive, pids)), "end of the killed processes")
 
 
 class Job:
-    def __init__(self, folder, args, env=None, **popen):
+    """One `keel run`, with its output and events in `folder`. `through` is a command that starts it."""
+
+    def __init__(self, folder, args, env=None, through=(), cwd=None, **popen):
         self.folder = folder
         folder.mkdir()
-        command = [KEEL, "run", "--events", "events.jsonl", *args]
+        cwd = cwd or folder
+        command = [*through, KEEL, "run", "--events", os.path.relpath(folder / "events.jsonl", cwd), *args]
         with open(folder / "stdout", "wb") as out, open(folder / "stderr", "wb") as err:
             streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
             self.process = subprocess.Popen(
-                [str(word) for word in command], cwd=folder, env=clean_environment(env), **streams | popen
+                [str(word) for word in command], cwd=cwd, env=clean_environment(env), **streams | popen
             )
 
     @property

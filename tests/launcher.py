@@ -57,10 +57,6 @@ def spares(job):
     return [int(pid) for pid in re.findall(r"the warm spare is process (\d+)", agent_log(job))]
 
 
-def state(pid):
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
-
-
 def _read_each(name):
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):

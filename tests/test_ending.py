@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import is_alive, wait_until
+from harness import is_alive, state, wait_until
 from launcher import (
     ENDLESS,
     PYTHON,
@@ -18,7 +18,6 @@ from launcher import (
     messages,
     shell,
     spares,
-    state,
     write,
 )
 from results import faults, starts

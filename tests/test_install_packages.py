@@ -13,14 +13,15 @@ LOG_CALL = 'echo "${0##*/} $*"'
 @pytest.fixture
 def install(tmp_path):
     def install_on(tools, user=0, group="build"):
-        for name in ("bash", "env"):
+        for name in ("bash", "env", "install", "rm"):
             (tmp_path / name).symlink_to(shutil.which(name))
         for name, body in (dict.fromkeys(TOOLS, "") | {"id": f"echo {user}"} | tools).items():
             if body is not None:
                 (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
                 (tmp_path / name).chmod(0o755)
         command = [ROOT / "scripts" / "install-packages", group]
-        return subprocess.run(command, env={"PATH": tmp_path}, capture_output=True, text=True)
+        env = {"PATH": tmp_path, "DPKG_ROOT": tmp_path}
+        return subprocess.run(command, env=env, capture_output=True, text=True)
 
     return install_on
 
@@ -50,6 +51,16 @@ def test_only_what_is_missing_is_installed(install, user, runner):
 def test_what_cannot_be_installed_is_named(install, tools, user, advice):
     result = install(tools | {"cmake": None}, user)
     assert result.returncode == 1 and advice in result.stderr
+
+
+def test_no_service_is_started_now_or_at_boot(install, tmp_path):
+    policy = tmp_path / "usr/sbin/policy-rc.d"
+    policy.parent.mkdir(parents=True)
+    ask = f'for name in munge slurmd ssh; do {policy} $name start; echo "$name $?"; done'
+    result = install({"apt-get": ask, "update-rc.d": LOG_CALL}, group="test")
+    assert result.returncode == 0 and "munge 101\nslurmd 101\nssh 0\n" in result.stdout
+    assert all(f"update-rc.d {name} disable" in result.stdout for name in ("munge", "slurmctld", "slurmd"))
+    assert not policy.exists()
 
 
 def test_an_unknown_group_is_refused(install):

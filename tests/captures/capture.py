@@ -1,6 +1,6 @@
 """Inject real faults into jobs on this machine, and keep what they print in logs/.
 
-    .venv/bin/python tests/captures/capture.py [torchrun] [mpirun] [slurm]
+    PYTHONPATH=tests .venv/bin/python tests/captures/capture.py [torchrun] [mpirun] [slurm]
 
 Needs PyTorch and Open MPI and, for Slurm, root and Debian's slurmctld, slurmd, slurm-client and munge.
 Everything listens on loopback. test_diagnose_captures.py has the verdict that each log must give.
@@ -11,37 +11,16 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from hosts import LOOPBACK
+from slurm import Slurm
+
 HERE = Path(__file__).resolve().parent
-HOST = socket.gethostname().split(".")[0]
+HOST = LOOPBACK.name
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMPI_MCA_btl": "self,tcp"}
 ENVIRONMENT |= {"OMPI_MCA_btl_tcp_if_include": "lo", "OMPI_MCA_oob_tcp_if_include": "lo"}
-SLURM_CONF = """ClusterName=t
-SlurmctldHost={host}(127.0.0.1)
-SlurmctldPort=26817
-SlurmUser=root
-AuthType=auth/munge
-AuthInfo=socket={dir}/munge.sock
-CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
-StateSaveLocation={dir}
-SlurmdSpoolDir={dir}/%n
-SlurmctldPidFile={dir}/ctld.pid
-SlurmdPidFile={dir}/%n.pid
-TmpFS={dir}/%n
-ProctrackType=proctrack/pgid
-TaskPlugin=task/none
-SelectType=select/cons_tres
-SlurmdParameters=config_overrides
-ReturnToService=2
-MailProg=/bin/true
-KillWait=2
-NodeName=n[1-2] NodeHostname={host} NodeAddr=127.0.0.1 Port=[26821-26822] CPUs=4
-PartitionName=p Nodes=ALL Default=YES State=UP
-"""
 
 
 def capture(name, command, **variables):
@@ -103,44 +82,10 @@ def mpirun(scratch):
     capture("mpirun-slots", ["mpirun", "--allow-run-as-root", "-n", 4096, program, "healthy"])
 
 
-@contextmanager
-def daemon(*command):
-    process = subprocess.Popen([str(word) for word in command], env=ENVIRONMENT, stderr=subprocess.DEVNULL)
-    try:
-        yield
-    finally:
-        process.terminate()
-        process.wait()
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline, "Slurm did not come up"
-        time.sleep(0.2)
-
-
-def start_slurm(stack, scratch):
-    (scratch / "slurm.conf").write_text(SLURM_CONF.format(host=HOST, dir=scratch))
-    (scratch / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-    (scratch / "munge.key").touch(0o600)
-    (scratch / "munge.key").write_bytes(os.urandom(128))
-    ENVIRONMENT["SLURM_CONF"] = str(scratch / "slurm.conf")
-    files = [f"--{kind}-file={scratch}/munge.{kind}" for kind in ["key", "pid", "seed", "log"]]
-    stack.enter_context(daemon("munged", "-F", "-f", f"--socket={scratch}/munge.sock", *files))
-    wait_for((scratch / "munge.sock").exists)
-    stack.enter_context(daemon("slurmctld", "-D", "-c"))
-    for node in ["n1", "n2"]:
-        (scratch / node).mkdir()
-        stack.enter_context(daemon("slurmd", "-D", "-N", node))
-    query = ["sinfo", "-h", "-o", "%D %t"]
-    wait_for(lambda: subprocess.run(query, env=ENVIRONMENT, capture_output=True).stdout == b"2 idle\n")
-
-
 def slurm(scratch):
     tasks, program = ["srun", "-N2", "-n4", "--mpi=pmix", "-K"], build_mpi_job(scratch)
-    with ExitStack() as stack:
-        start_slurm(stack, scratch)
+    with Slurm(scratch, {"n1": LOOPBACK, "n2": LOOPBACK}) as running:
+        ENVIRONMENT.update(running.variables)
         for fault in ["healthy", "segfault", "kill", "exit", "abort", "disk-full"]:
             capture(f"slurm-{fault}", [*tasks, "--label", program, fault])
         capture("slurm-segfault-unlabelled", [*tasks, program, "segfault"])

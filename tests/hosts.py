@@ -1,0 +1,138 @@
+"""Where the nodes of a test run: on loopback, or on hosts made of namespaces."""
+
+import contextlib
+import os
+import random
+import shutil
+import socket
+import subprocess
+from dataclasses import dataclass
+
+
+class Unavailable(Exception):
+    """This machine lacks what a test needs."""
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    ipv4: str
+    ipv6: str
+    enter: tuple = ()
+    """Put before a command, runs it on this host. The process keeps its ID and its folder."""
+
+
+LOOPBACK = Host(socket.gethostname().split(".")[0], "127.0.0.1", "::1")
+
+
+def find_program(name):
+    if found := shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin"):
+        return found
+    raise Unavailable(f"{name} is missing; `scripts/install-packages test` installs it")
+
+
+@contextlib.contextmanager
+def free_ports(count):
+    """The first of `count` consecutive ports, which no other test is given until the block ends.
+
+    They lie below those that the kernel hands out. An abstract socket's name is the claim on each.
+    """
+    for first in random.SystemRandom().sample(range(10000, 20000), 100):
+        with contextlib.ExitStack() as claims:
+            try:
+                for port in range(first, first + count):
+                    claims.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0keel-test-port-{port}")
+                    with socket.socket() as probe:
+                        probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+            yield first
+            return
+    raise Unavailable(f"found no {count} free ports in a row")
+
+
+class Network(contextlib.ExitStack):
+    """Hosts node0, node1... with eth0 on one bridge, which know each other's names and nothing else.
+
+    A namespace has no name: a process holds it, and ends with this one. So even `kill -9` leaves none behind.
+    """
+
+    def __init__(self, folder, count):
+        super().__init__()
+        self._ip, self._nft = find_program("ip"), find_program("nft")
+        self._join_user = ()
+        self._hosts_file = folder / "hosts"
+        try:
+            self._make_switch()
+            self.hosts = [self._make_host(index) for index in range(count)]
+            names = [f"{host.ipv4} {host.name}\n" for host in self.hosts]
+            self._hosts_file.write_text("".join(["127.0.0.1 localhost\n", *names]))
+        except BaseException:
+            self.close()
+            raise
+
+    def cut(self, *nodes):
+        """Drop every packet between these hosts and the others, without a word to either side."""
+        ports = "{" + ", ".join(f"port{node}" for node in nodes) + "}"
+        for inside, outside in ("iifname", "oifname"), ("oifname", "iifname"):
+            self._run(
+                self._switch,
+                self._nft,
+                f"add rule bridge cuts forward {inside} {ports} {outside} != {ports} drop",
+            )
+
+    def mend(self):
+        self._run(self._switch, self._nft, "flush chain bridge cuts forward")
+
+    def _make_switch(self):
+        as_user = os.geteuid() != 0
+        self._switch_pid = self._hold("--net", *["--user", "--map-root-user"] * as_user)
+        if as_user:
+            self._join_user = f"--user=/proc/{self._switch_pid}/ns/user", "--preserve-credentials"
+        self._switch = self._entrance(self._switch_pid, "--net")
+        self._configure(self._switch, "link add name switch up type bridge")
+        chain = "add chain bridge cuts forward { type filter hook forward priority 0; }"
+        self._run(self._switch, self._nft, f"add table bridge cuts; {chain}")
+
+    def _make_host(self, index):
+        pid = self._hold("--net", "--uts")
+        inside = self._entrance(pid, "--net", "--uts")
+        with_names = "unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"'
+        host = Host(
+            name=f"node{index}",
+            ipv4=f"192.0.2.{index + 1}",
+            ipv6=f"2001:db8::{index + 1}",
+            enter=(*inside, *with_names, str(self._hosts_file)),
+        )
+        self._configure(
+            self._switch, f"link add name port{index} up master switch type veth peer name eth0 netns {pid}"
+        )
+        self._configure(
+            inside,
+            "link set dev lo up",
+            f"address add {host.ipv4}/24 dev eth0",
+            f"address add {host.ipv6}/64 dev eth0 nodad",
+            "link set dev eth0 up",
+        )
+        self._run(host.enter, "hostname", host.name)
+        return host
+
+    def _hold(self, *kinds):
+        owner = ["nsenter", *self._join_user] if self._join_user else []
+        command = [*owner, find_program("unshare"), *kinds, "sh", "-c", "echo && exec cat"]
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        holder = self.enter_context(subprocess.Popen(command, text=True, **pipes))
+        if not holder.stdout.readline():
+            raise Unavailable(f"cannot make network namespaces: {holder.stderr.read().strip()}")
+        return holder.pid
+
+    def _entrance(self, pid, *kinds):
+        return "nsenter", f"--target={pid}", *self._join_user, *kinds
+
+    def _configure(self, entrance, *lines):
+        self._run(entrance, self._ip, "-batch", "-", script="\n".join(lines))
+
+    def _run(self, entrance, *command, script=""):
+        done = subprocess.run([*entrance, *command], input=script, capture_output=True, text=True)
+        if done.returncode != 0:
+            raise Unavailable(f"in a new namespace, {' '.join(command)} failed: {done.stderr.strip()}")
