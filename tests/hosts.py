@@ -62,6 +62,7 @@ class Network(contextlib.ExitStack):
         self._ip, self._nft = find_program("ip"), find_program("nft")
         self._join_user = ()
         self._hosts_file = folder / "hosts"
+        self._hosts_file.touch()
         try:
             self._make_switch()
             self.hosts = [self._make_host(index) for index in range(count)]
@@ -90,9 +91,12 @@ class Network(contextlib.ExitStack):
         if as_user:
             self._join_user = f"--user=/proc/{self._switch_pid}/ns/user", "--preserve-credentials"
         self._switch = self._entrance(self._switch_pid, "--net")
-        self._configure(self._switch, "link add name switch up type bridge")
         chain = "add chain bridge cuts forward { type filter hook forward priority 0; }"
-        self._run(self._switch, self._nft, f"add table bridge cuts; {chain}")
+        try:
+            self._configure(self._switch, "link add name switch up type bridge")
+            self._run(self._switch, self._nft, f"add table bridge cuts; {chain}")
+        except RuntimeError as error:
+            raise Unavailable(f"cannot make a bridge with a filter: {error}") from None
 
     def _make_host(self, index):
         pid = self._hold("--net", "--uts")
@@ -135,4 +139,4 @@ class Network(contextlib.ExitStack):
     def _run(self, entrance, *command, script=""):
         done = subprocess.run([*entrance, *command], input=script, capture_output=True, text=True)
         if done.returncode != 0:
-            raise Unavailable(f"in a new namespace, {' '.join(command)} failed: {done.stderr.strip()}")
+            raise RuntimeError(f"in a new namespace, {' '.join(command)} failed: {done.stderr.strip()}")
