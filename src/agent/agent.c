@@ -33,6 +33,13 @@ void keel_agent_say(struct keel_agent *agent, enum keel_log_level level, const c
         fputs(line, stderr);
 }
 
+struct keel_policy keel_agent_policy(const struct keel_agent *agent)
+{
+    const struct keel_config *config = agent->config;
+    return (struct keel_policy){config->on_fault == KEEL_ON_FAULT_RECOVER, config->max_restarts,
+                                config->stuck_after_ns};
+}
+
 void keel_timer_set(struct event *timer, int64_t from_now_ns)
 {
     int64_t us = KEEL_GREATER(from_now_ns, 0) / KEEL_US + 1;
@@ -120,8 +127,7 @@ static int open_event_loop(struct keel_agent *agent, struct keel_error *err)
 static int set_up(struct keel_agent *agent, struct keel_error *err)
 {
     const struct keel_config *config = agent->config;
-    struct keel_policy policy = {config->on_fault == KEEL_ON_FAULT_RECOVER, config->max_restarts,
-                                 config->stuck_after_ns};
+    struct keel_policy policy = keel_agent_policy(agent);
     getrlimit(RLIMIT_NOFILE, &agent->file_limit);
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){agent->file_limit.rlim_max, agent->file_limit.rlim_max});
     prctl(PR_SET_CHILD_SUBREAPER, 1);

@@ -4,8 +4,6 @@
 
 #include "base/settings.h"
 
-enum keel_exit { KEEL_EXIT_FINISHED = 0, KEEL_EXIT_FAILED = 1, KEEL_EXIT_USAGE = 2 };
-
 /* Run the job to its end, and return the exit status. Says what goes wrong on standard error.
  * It takes over the process: its signals, its children and its environment.
  * If a rank's failure ended the job, *failed_logs is its log folder, for the caller to free; else NULL. */

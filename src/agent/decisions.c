@@ -24,7 +24,8 @@ static void report_fault(struct keel_agent *agent, enum keel_fault_kind kind, co
 static void report_wedged(struct keel_agent *agent)
 {
     char message[400], where[200], patience[32];
-    keel_format_duration(patience, keel_recovery_patience_ns(agent->recovery));
+    keel_format_duration(
+        patience, keel_policy_patience_ns(keel_agent_policy(agent), keel_recovery_course(agent->recovery)));
     for (int rank = 0; rank < agent->size; rank++) {
         if (!keel_recovery_was_wedged(agent->recovery, rank))
             continue;
@@ -105,7 +106,7 @@ static void report_recovered(struct keel_agent *agent, const struct keel_recover
 static void conclude(struct keel_agent *agent, enum keel_verdict verdict, int culprit)
 {
     char where[48] = "before its first step";
-    int64_t limit = keel_recovery_restart_limit(agent->recovery);
+    int64_t limit = keel_policy_restart_limit(keel_agent_policy(agent));
     if (verdict == KEEL_FINISHED) {
         keel_agent_end(agent, KEEL_EXIT_FINISHED, SIGKILL);
         return;

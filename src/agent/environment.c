@@ -32,7 +32,8 @@ int keel_environment_set_up(struct keel_agent *agent, struct keel_error *err)
     snprintf(size, sizeof size, "%d", agent->size);
     snprintf(port, sizeof port, "%d",
              config->master_port == KEEL_AUTO ? free_port() : (int)config->master_port);
-    snprintf(restarts, sizeof restarts, "%lld", (long long)keel_recovery_restart_limit(agent->recovery));
+    snprintf(restarts, sizeof restarts, "%lld",
+             (long long)keel_policy_restart_limit(keel_agent_policy(agent)));
     const struct {
         const char *name, *value;
         bool unless_set;

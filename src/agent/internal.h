@@ -12,7 +12,7 @@
 #include "agent/output.h"
 #include "agent/store.h"
 #include "base/clock.h"
-#include "control/recovery.h"
+#include "control/cluster.h"
 
 /* A process in an uninterruptible wait outlasts SIGKILL. It is not waited for longer than this. */
 #define KEEL_TIME_TO_DIE (10 * KEEL_SECOND)
@@ -98,6 +98,7 @@ struct keel_agent {
 };
 
 /* agent.c */
+struct keel_policy keel_agent_policy(const struct keel_agent *agent);
 void keel_agent_say(struct keel_agent *agent, enum keel_log_level level, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 void keel_timer_set(struct event *timer, int64_t from_now_ns);

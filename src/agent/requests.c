@@ -19,8 +19,8 @@ static int greet(struct keel_connection *connection, const struct keel_header *h
     connection->process = process;
     welcome->header.welcome.ranks = agent->size;
     welcome->header.welcome.nodes = agent->board->nodes;
-    welcome->header.welcome.prologue = keel_recovery_prologue(agent->recovery);
-    welcome->header.welcome.replacement = keel_recovery_has_looped(agent->recovery);
+    welcome->header.welcome.prologue = keel_course_prologue(keel_recovery_course(agent->recovery));
+    welcome->header.welcome.replacement = keel_recovery_course(agent->recovery)->looped;
     welcome->fd = keel_memory_board_fd(agent->memory);
     return KEEL_OK;
 }

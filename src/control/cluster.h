@@ -10,8 +10,7 @@
 #pragma once
 
 #include "control/view.h"
-
-#define KEEL_TICKS_TO_LOSS 10
+#include "watch/pulse.h"
 
 struct keel_cluster_options {
     struct keel_application
@@ -50,6 +49,7 @@ struct keel_duty {
     const struct keel_item *news;
     struct keel_course course;
     struct keel_ending ending;
+    int node; /* of `contact` */
     int place, lost;
     const char *text;
 };
@@ -78,4 +78,5 @@ int64_t keel_cluster_wake_at(const struct keel_cluster *cluster);
 
 /* The newest agreed state, until the next event. Both parts are NULL before KEEL_DO_BEGIN. */
 struct keel_scene keel_cluster_scene(const struct keel_cluster *cluster);
+bool keel_cluster_is_adrift(const struct keel_cluster *cluster);
 bool keel_cluster_leads(const struct keel_cluster *cluster);

@@ -1,6 +1,7 @@
 #include "control/recovery.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/settings.h"
@@ -12,13 +13,14 @@
 /* No hour has room for more recoveries. */
 #define LONGEST_HISTORY (1 << 20)
 
-enum member_state { STARTING, PARKED, LOOPING, LEFT, EXITED, DEAD };
+enum member_state { STARTING, PARKED, LOOPING, LEFT, EXITED, DEAD, MEMBER_STATES };
 
 struct member {
     enum member_state state;
     bool renewed; /* its process was started by the recovery in progress */
     bool wedged;
     uint64_t held[2];
+    uint32_t written_in[2];
     uint64_t crash_step;
     int crashes;
 };
@@ -28,37 +30,34 @@ enum phase { GATHERING, RUNNING, UNDECIDED, OVER };
 struct keel_recovery {
     struct keel_policy policy;
     enum phase phase;
-    uint32_t epoch;
-    int64_t wake_at_ns, job_timeout_ns;
-    bool joined, protects;
-    bool looped;   /* the ranks have all reached the loop once */
-    bool together; /* and have done so since they were last all started */
-    bool recorded; /* their prologues are on record */
-    bool replaceable, drifted, running;
-    int undecided_rank;
-
-    bool recovering;
-    int64_t fault_ns;
+    struct keel_course course;
+    int64_t wake_at_ns, fault_ns;
     uint64_t frontier;
-    struct keel_resume resume;
 
     int64_t *history; /* a ring: when the last recoveries began */
     size_t history_size, recoveries;
 
-    int ranks;
+    int ranks, in_state[MEMBER_STATES];
     struct member members[];
 };
 
-int64_t keel_recovery_restart_limit(const struct keel_recovery *r)
+int64_t keel_policy_restart_limit(struct keel_policy policy)
 {
-    return r->policy.max_restarts == KEEL_AUTO ? KEEL_DEFAULT_RESTARTS : r->policy.max_restarts;
+    return policy.max_restarts == KEEL_AUTO ? KEEL_DEFAULT_RESTARTS : policy.max_restarts;
 }
 
-int64_t keel_recovery_patience_ns(const struct keel_recovery *r)
+int64_t keel_policy_patience_ns(struct keel_policy policy, const struct keel_course *course)
 {
-    if (r->policy.stuck_after_ns != KEEL_AUTO)
-        return r->policy.stuck_after_ns;
-    return r->job_timeout_ns > 0 ? r->job_timeout_ns : DEFAULT_PATIENCE;
+    if (policy.stuck_after_ns != KEEL_AUTO)
+        return policy.stuck_after_ns;
+    return course->job_timeout_ns > 0 ? course->job_timeout_ns : DEFAULT_PATIENCE;
+}
+
+enum keel_prologue keel_course_prologue(const struct keel_course *course)
+{
+    if (course->together)
+        return KEEL_PROLOGUE_REPLAY;
+    return course->recorded ? KEEL_PROLOGUE_CONFIRM : KEEL_PROLOGUE_RECORD;
 }
 
 struct keel_recovery *keel_recovery_create(int ranks, struct keel_policy policy)
@@ -66,9 +65,11 @@ struct keel_recovery *keel_recovery_create(int ranks, struct keel_policy policy)
     struct keel_recovery *r = calloc(1, sizeof *r + (size_t)ranks * sizeof *r->members);
     if (!r)
         return NULL;
-    *r = (struct keel_recovery){
-        .policy = policy, .epoch = 1, .wake_at_ns = KEEL_NEVER, .replaceable = true, .ranks = ranks};
-    r->history_size = (size_t)KEEL_LESSER(keel_recovery_restart_limit(r), LONGEST_HISTORY);
+    r->policy = policy;
+    r->course = (struct keel_course){.epoch = 1, .starts = 1, .undecided = -1, .replaceable = true};
+    r->wake_at_ns = KEEL_NEVER;
+    r->ranks = r->in_state[STARTING] = ranks;
+    r->history_size = (size_t)KEEL_LESSER(keel_policy_restart_limit(policy), LONGEST_HISTORY);
     if (!(r->history = calloc(r->history_size + 1, sizeof *r->history))) {
         free(r);
         return NULL;
@@ -83,14 +84,33 @@ void keel_recovery_destroy(struct keel_recovery *r)
     free(r);
 }
 
-enum keel_prologue keel_recovery_prologue(const struct keel_recovery *r)
+const struct keel_course *keel_recovery_course(const struct keel_recovery *r)
 {
-    return r->together ? KEEL_PROLOGUE_REPLAY : r->recorded ? KEEL_PROLOGUE_CONFIRM : KEEL_PROLOGUE_RECORD;
+    return &r->course;
 }
 
-bool keel_recovery_has_looped(const struct keel_recovery *r)
+struct keel_course keel_recovery_sum_up(const struct keel_recovery *r, int64_t now_ns)
 {
-    return r->looped;
+    struct keel_course course = r->course;
+    course.recovering_for_ns = course.recovering ? now_ns - r->fault_ns : 0;
+    course.recent_recoveries = 0;
+    for (size_t i = 0; i < KEEL_LESSER(r->recoveries, r->history_size); i++)
+        course.recent_recoveries += now_ns - r->history[i] < HOUR;
+    return course;
+}
+
+bool keel_recovery_have_exited(const struct keel_recovery *r, int first, int count)
+{
+    for (int rank = first; rank < first + count; rank++)
+        if (r->members[rank].state != EXITED)
+            return false;
+    return true;
+}
+
+/* The death of a process that the recovery itself started begins another. */
+bool keel_recovery_is_news(const struct keel_recovery *r, int rank)
+{
+    return !r->course.recovering || r->phase != GATHERING || r->members[rank].renewed;
 }
 
 bool keel_recovery_was_wedged(const struct keel_recovery *r, int rank)
@@ -98,9 +118,15 @@ bool keel_recovery_was_wedged(const struct keel_recovery *r, int rank)
     return r->members[rank].wedged;
 }
 
+static void set_state(struct keel_recovery *r, int rank, enum member_state state)
+{
+    r->in_state[r->members[rank].state]--;
+    r->in_state[r->members[rank].state = state]++;
+}
+
 static int find_member(const struct keel_recovery *r, enum member_state state)
 {
-    for (int rank = 0; rank < r->ranks; rank++)
+    for (int rank = 0; r->in_state[state] && rank < r->ranks; rank++)
         if (r->members[rank].state == state)
             return rank;
     return -1;
@@ -108,10 +134,7 @@ static int find_member(const struct keel_recovery *r, enum member_state state)
 
 static bool all_members(const struct keel_recovery *r, enum member_state state)
 {
-    for (int rank = 0; rank < r->ranks; rank++)
-        if (r->members[rank].state != state)
-            return false;
-    return true;
+    return r->in_state[state] == r->ranks;
 }
 
 static void conclude(struct keel_recovery *r, enum keel_verdict verdict, int culprit,
@@ -126,33 +149,39 @@ static void conclude(struct keel_recovery *r, enum keel_verdict verdict, int cul
 static void restart_all(struct keel_recovery *r, enum keel_restart why, struct keel_actions *act)
 {
     for (int rank = 0; rank < r->ranks; rank++) {
-        r->members[rank].state = STARTING;
+        set_state(r, rank, STARTING);
         r->members[rank].renewed = true;
     }
     r->phase = GATHERING;
-    r->together = false;
-    r->replaceable = true;
+    r->course.starts++;
+    r->course.restarted = r->course.recovering;
+    r->course.together = false;
+    r->course.replaceable = true;
     r->wake_at_ns = KEEL_NEVER;
     act->restart = why;
-    act->epoch = ++r->epoch;
+    act->epoch = ++r->course.epoch;
 }
 
 static void be_patient(struct keel_recovery *r, int64_t from_ns)
 {
-    r->wake_at_ns = from_ns + KEEL_LESSER(keel_recovery_patience_ns(r), KEEL_NEVER - from_ns);
+    r->wake_at_ns =
+        from_ns + KEEL_LESSER(keel_policy_patience_ns(r->policy, &r->course), KEEL_NEVER - from_ns);
 }
 
-static void replace_one(struct keel_recovery *r, int dead, int64_t now_ns, struct keel_actions *act)
+static void replace_dead(struct keel_recovery *r, int dead, int64_t now_ns, struct keel_actions *act)
 {
-    for (int rank = 0; rank < r->ranks; rank++)
+    for (int rank = 0; rank < r->ranks; rank++) {
         if (r->members[rank].state == PARKED)
-            r->members[rank].state = LOOPING;
-    r->members[dead].state = STARTING;
-    r->members[dead].renewed = true;
+            set_state(r, rank, LOOPING);
+        if (r->members[rank].state == DEAD) {
+            set_state(r, rank, STARTING);
+            r->members[rank].renewed = true;
+        }
+    }
     r->phase = GATHERING;
     be_patient(r, now_ns);
     act->replace = dead;
-    act->epoch = ++r->epoch;
+    act->epoch = ++r->course.epoch;
 }
 
 static bool spend_restart(struct keel_recovery *r, int64_t now_ns)
@@ -169,28 +198,27 @@ static bool spend_restart(struct keel_recovery *r, int64_t now_ns)
 
 static void recover(struct keel_recovery *r, int dead, int64_t now_ns, struct keel_actions *act)
 {
-    /* Ranks that fail together are one recovery. A process that the recovery itself started is another. */
-    bool same_incident = r->recovering && r->phase == GATHERING && !r->members[dead].renewed;
-    if (!same_incident && !spend_restart(r, now_ns)) {
+    r->course.undecided = -1;
+    if (keel_recovery_is_news(r, dead) && !spend_restart(r, now_ns)) {
         conclude(r, KEEL_OUT_OF_RESTARTS, dead, act);
         return;
     }
-    if (!r->recovering) {
-        r->recovering = true;
+    if (!r->course.recovering) {
+        r->course.recovering = true;
         r->fault_ns = now_ns;
     }
-    if (!r->together || find_member(r, LEFT) >= 0 || find_member(r, EXITED) >= 0)
+    if (!r->course.together || r->in_state[LEFT] || r->in_state[EXITED])
         restart_all(r, KEEL_RESTART_OUTSIDE_LOOP, act);
-    else if (!r->replaceable)
+    else if (!r->course.replaceable)
         restart_all(r, KEEL_RESTART_IRREPLACEABLE, act);
     else
-        replace_one(r, dead, now_ns, act);
+        replace_dead(r, dead, now_ns, act);
 }
 
 /* A program that fails before it has even joined would fail the same way again. */
 static bool worth_recovering(const struct keel_recovery *r, bool from_outside)
 {
-    return r->policy.max_restarts != KEEL_AUTO || (r->protects && (r->joined || from_outside));
+    return r->policy.max_restarts != KEEL_AUTO || (r->course.protects && (r->course.joined || from_outside));
 }
 
 /* A kill that finds a rank starting or parked says nothing of the program: only the limit on restarts
@@ -206,81 +234,113 @@ static void count_crash(struct member *member, const struct keel_event *ev)
 static void on_death(struct keel_recovery *r, const struct keel_event *ev, struct keel_actions *act)
 {
     struct member *member = &r->members[ev->rank];
-    member->state = DEAD;
+    set_state(r, ev->rank, DEAD);
     count_crash(member, ev);
     act->blame = r->phase != UNDECIDED || ev->from_outside;
-    bool others_may_declare = find_member(r, STARTING) >= 0;
+    bool others_may_declare = r->in_state[STARTING];
     if (r->phase == UNDECIDED) {
         if (!others_may_declare)
-            conclude(r, KEEL_UNPROTECTED, r->undecided_rank, act);
+            conclude(r, KEEL_UNPROTECTED, r->course.undecided, act);
     } else if (!r->policy.recover) {
         conclude(r, KEEL_NO_RECOVERY, ev->rank, act);
-    } else if (r->protects && member->crashes >= KEEL_CRASHES_AT_A_STEP) {
+    } else if (r->course.protects && member->crashes >= KEEL_CRASHES_AT_A_STEP) {
         conclude(r, KEEL_CRASH_LOOP, ev->rank, act);
     } else if (worth_recovering(r, ev->from_outside)) {
         recover(r, ev->rank, ev->now_ns, act);
     } else if (ev->from_outside && others_may_declare) {
         r->phase = UNDECIDED;
-        r->undecided_rank = ev->rank;
+        r->course.undecided = ev->rank;
         r->wake_at_ns = ev->now_ns + TIME_TO_DECLARE;
     } else {
         conclude(r, KEEL_UNPROTECTED, ev->rank, act);
     }
 }
 
-static uint64_t newest_whole_generation(const struct keel_recovery *r)
+static void on_loss(struct keel_recovery *r, const struct keel_event *ev, struct keel_actions *act)
 {
-    uint64_t newest = KEEL_NO_STEP;
+    for (int rank = ev->rank; rank < ev->rank + ev->count; rank++)
+        set_state(r, rank, DEAD);
+    on_death(r,
+             &(struct keel_event){
+                 .now_ns = ev->now_ns, .rank = ev->rank, .step = KEEL_NO_STEP, .from_outside = true},
+             act);
+}
+
+static bool holds(const struct member *member, struct keel_resume snapshot)
+{
+    for (int slot = 0; slot < 2; slot++)
+        if (member->held[slot] == snapshot.generation && member->written_in[slot] == snapshot.written_in)
+            return true;
+    return false;
+}
+
+static struct keel_resume newest_whole_generation(const struct keel_recovery *r)
+{
+    struct keel_resume newest = {KEEL_NO_STEP, r->frontier, 0};
     for (int slot = 0; slot < 2; slot++) {
-        uint64_t generation = r->members[0].held[slot];
-        bool whole = generation != KEEL_NO_STEP;
+        struct keel_resume snapshot = {r->members[0].held[slot], r->frontier, r->members[0].written_in[slot]};
+        bool whole = snapshot.generation != KEEL_NO_STEP;
         for (int rank = 1; whole && rank < r->ranks; rank++)
-            whole = r->members[rank].held[0] == generation || r->members[rank].held[1] == generation;
-        if (whole && (newest == KEEL_NO_STEP || generation > newest))
-            newest = generation;
+            whole = holds(&r->members[rank], snapshot);
+        if (whole && (newest.generation == KEEL_NO_STEP || snapshot.generation > newest.generation))
+            newest = snapshot;
     }
     return newest;
+}
+
+static void resume(struct keel_recovery *r, struct keel_actions *act)
+{
+    struct keel_resume from = newest_whole_generation(r);
+    /* The state at hand is the initial one only in a process that has taken no step. */
+    if (from.generation == KEEL_NO_STEP && from.frontier > 0 && r->course.together) {
+        restart_all(r, KEEL_RESTART_NO_SNAPSHOT, act);
+        return;
+    }
+    for (int rank = 0; rank < r->ranks; rank++)
+        set_state(r, rank, LOOPING);
+    r->phase = RUNNING;
+    r->course.looped = r->course.together = r->course.recorded = true;
+    r->course.resumed_epoch = r->course.epoch;
+    r->wake_at_ns = KEEL_NEVER;
+    act->resume = true;
+    act->from = r->course.resume = from;
 }
 
 /* The choice waits for all: a rank that has not parked may still be overwriting its older generation. */
 static void on_ready(struct keel_recovery *r, const struct keel_event *ev, struct keel_actions *act)
 {
     struct member *member = &r->members[ev->rank];
-    r->drifted |= ev->ready.drifted && r->looped;
-    r->replaceable &= ev->ready.replaceable;
-    if (ev->epoch != r->epoch || r->phase != GATHERING)
+    r->course.drifted |= ev->ready.drifted && r->course.looped;
+    r->course.replaceable &= ev->ready.replaceable;
+    if (ev->epoch != r->course.epoch || r->phase != GATHERING)
         return;
-    if (r->together && !r->replaceable) {
+    if (r->course.together && !r->course.replaceable) {
         restart_all(r, KEEL_RESTART_IRREPLACEABLE, act);
         return;
     }
-    member->state = PARKED;
-    member->held[0] = ev->ready.held[0];
-    member->held[1] = ev->ready.held[1];
+    set_state(r, ev->rank, PARKED);
+    memcpy(member->held, ev->ready.held, sizeof member->held);
+    memcpy(member->written_in, ev->ready.written_in, sizeof member->written_in);
     r->frontier = KEEL_GREATER(r->frontier, ev->ready.frontier);
     act->absent = find_member(r, EXITED);
-    if (!all_members(r, PARKED))
-        return;
-    for (int rank = 0; rank < r->ranks; rank++)
-        r->members[rank].state = LOOPING;
-    r->phase = RUNNING;
-    r->looped = r->together = r->recorded = true;
-    r->wake_at_ns = KEEL_NEVER;
-    act->resume = true;
-    act->from = r->resume = (struct keel_resume){newest_whole_generation(r), r->frontier, 0};
+    if (all_members(r, PARKED)) {
+        r->course.first_step = ev->ready.first;
+        resume(r, act);
+    }
 }
 
 static void finish_recovery(struct keel_recovery *r, uint64_t step, int64_t now_ns, struct keel_actions *act)
 {
-    if (!r->recovering)
+    if (!r->course.recovering)
         return;
-    uint64_t resumed_at = r->resume.generation == KEEL_NO_STEP ? step : r->resume.generation;
+    uint64_t resumed_at =
+        r->course.resume.generation == KEEL_NO_STEP ? r->course.first_step : r->course.resume.generation;
     act->recovered = true;
     act->recovery = (struct keel_recovered){
         .restarted = true,
-        .exact = !r->drifted,
+        .exact = !r->course.drifted,
         .step = step,
-        .steps_repeated = KEEL_GREATER(r->resume.frontier, resumed_at) - resumed_at,
+        .steps_repeated = KEEL_GREATER(r->course.resume.frontier, resumed_at) - resumed_at,
         .took_ns = now_ns - r->fault_ns,
     };
     for (int rank = 0; rank < r->ranks; rank++) {
@@ -290,15 +350,15 @@ static void finish_recovery(struct keel_recovery *r, uint64_t step, int64_t now_
         if (member->crash_step == KEEL_NO_STEP)
             member->crashes = 0;
     }
-    r->recovering = r->drifted = false;
+    r->course.recovering = r->course.restarted = r->course.drifted = false;
 }
 
 static void on_step_done(struct keel_recovery *r, const struct keel_event *ev, struct keel_actions *act)
 {
-    if (ev->epoch != r->epoch)
+    if (ev->epoch != r->course.epoch)
         return;
-    act->running = !r->running;
-    r->running = true;
+    act->running = !r->course.running;
+    r->course.running = true;
     finish_recovery(r, ev->step, ev->now_ns, act);
 }
 
@@ -306,14 +366,14 @@ static void on_step_done(struct keel_recovery *r, const struct keel_event *ev, s
 static void on_gone_from_loop(struct keel_recovery *r, const struct keel_event *ev, struct keel_actions *act)
 {
     bool exited = ev->type == KEEL_EV_EXITED, was_starting = r->members[ev->rank].state == STARTING;
-    r->members[ev->rank].state = exited ? EXITED : LEFT;
+    set_state(r, ev->rank, exited ? EXITED : LEFT);
     if (all_members(r, EXITED))
         conclude(r, KEEL_FINISHED, -1, act);
-    else if (r->phase == UNDECIDED && find_member(r, STARTING) < 0)
-        conclude(r, KEEL_UNPROTECTED, r->undecided_rank, act);
-    else if (r->phase == GATHERING && r->together)
+    else if (r->phase == UNDECIDED && !r->in_state[STARTING])
+        conclude(r, KEEL_UNPROTECTED, r->course.undecided, act);
+    else if (r->phase == GATHERING && r->course.together)
         restart_all(r, was_starting ? KEEL_RESTART_DIFFERS : KEEL_RESTART_OUTSIDE_LOOP, act);
-    else if (r->phase == GATHERING && exited && find_member(r, PARKED) >= 0)
+    else if (r->phase == GATHERING && exited && r->in_state[PARKED])
         act->absent = ev->rank;
 }
 
@@ -323,10 +383,10 @@ static void on_timer(struct keel_recovery *r, const struct keel_event *ev, struc
         return;
     r->wake_at_ns = KEEL_NEVER;
     if (r->phase == UNDECIDED) {
-        conclude(r, KEEL_UNPROTECTED, r->undecided_rank, act);
-    } else if (ev->now_ns - keel_recovery_patience_ns(r) < ev->busy_until_ns) {
+        conclude(r, KEEL_UNPROTECTED, r->course.undecided, act);
+    } else if (ev->now_ns - keel_policy_patience_ns(r->policy, &r->course) < ev->busy_until_ns) {
         be_patient(r, KEEL_LESSER(ev->now_ns, ev->busy_until_ns));
-    } else if (find_member(r, LOOPING) >= 0) {
+    } else if (r->in_state[LOOPING]) {
         for (int rank = 0; rank < r->ranks; rank++)
             r->members[rank].wedged = r->members[rank].state == LOOPING;
         restart_all(r, KEEL_RESTART_WEDGED, act);
@@ -337,15 +397,15 @@ static void dispatch(struct keel_recovery *r, const struct keel_event *ev, struc
 {
     switch (ev->type) {
     case KEEL_EV_JOINED:
-        r->joined = true;
+        r->course.joined = true;
         break;
     case KEEL_EV_PROTECTS:
-        r->protects = true;
+        r->course.protects = true;
         if (r->phase == UNDECIDED)
-            recover(r, r->undecided_rank, ev->now_ns, act);
+            recover(r, r->course.undecided, ev->now_ns, act);
         break;
     case KEEL_EV_TIMEOUT:
-        r->job_timeout_ns = KEEL_GREATER(r->job_timeout_ns, ev->timeout_ns);
+        r->course.job_timeout_ns = KEEL_GREATER(r->course.job_timeout_ns, ev->timeout_ns);
         break;
     case KEEL_EV_READY:
         on_ready(r, ev, act);
@@ -358,11 +418,21 @@ static void dispatch(struct keel_recovery *r, const struct keel_event *ev, struc
         on_gone_from_loop(r, ev, act);
         break;
     case KEEL_EV_DIFFERS:
-        r->recorded = false;
+        r->course.recorded = false;
         restart_all(r, KEEL_RESTART_DIFFERS, act);
         break;
     case KEEL_EV_DIED:
         on_death(r, ev, act);
+        break;
+    case KEEL_EV_LINK_DOWN:
+        act->blame = true;
+        if (r->policy.recover)
+            recover(r, ev->rank, ev->now_ns, act);
+        else
+            conclude(r, KEEL_NO_RECOVERY, ev->rank, act);
+        break;
+    case KEEL_EV_LOST:
+        on_loss(r, ev, act);
         break;
     case KEEL_EV_TIMER:
         on_timer(r, ev, act);
@@ -380,4 +450,27 @@ struct keel_actions keel_recovery_step(struct keel_recovery *r, struct keel_even
         dispatch(r, &event, &act);
     act.wake_at_ns = r->wake_at_ns;
     return act;
+}
+
+/* Recent recoveries count as if they had all been now: the other machine's clock is not this one's. */
+int64_t keel_recovery_take_over(struct keel_recovery *r, const struct keel_course *course, int64_t now_ns)
+{
+    r->course = *course;
+    r->frontier = course->resume.frontier;
+    r->fault_ns = now_ns - course->recovering_for_ns;
+    for (uint32_t i = 0; i < course->recent_recoveries; i++)
+        spend_restart(r, now_ns);
+    for (int rank = 0; rank < r->ranks; rank++) {
+        set_state(r, rank, course->together ? LOOPING : STARTING);
+        r->members[rank].renewed = course->restarted;
+    }
+    if (course->undecided >= 0) {
+        r->phase = UNDECIDED;
+        r->wake_at_ns = now_ns + TIME_TO_DECLARE;
+    } else if (course->resumed_epoch == course->epoch) {
+        r->phase = RUNNING;
+    } else if (course->together) {
+        be_patient(r, now_ns);
+    }
+    return r->wake_at_ns;
 }

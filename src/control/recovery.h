@@ -25,8 +25,10 @@ enum keel_event_type {
     KEEL_EV_STEP_DONE,
     KEEL_EV_LEFT,
     KEEL_EV_DIFFERS,
-    KEEL_EV_EXITED, /* with status 0 */
+    KEEL_EV_LINK_DOWN, /* no rank has failed, but the data path needs a new epoch */
+    KEEL_EV_EXITED,    /* with status 0 */
     KEEL_EV_DIED,
+    KEEL_EV_LOST, /* `count` ranks from `rank` on, with their node */
     KEEL_EV_TIMER,
     KEEL_EV_END, /* for a reason that the caller has found: a signal, or a fatal error */
 };
@@ -35,16 +37,18 @@ enum keel_event_type {
 struct keel_event {
     enum keel_event_type type;
     int64_t now_ns;
-    int rank;
+    int rank, count;
     uint32_t epoch;        /* READY, STEP_DONE */
     uint64_t step;         /* STEP_DONE; DIED, where it may be KEEL_NO_STEP */
     bool from_outside;     /* DIED: by a signal that programs do not cause themselves */
+    bool after_loop;       /* DIED */
     int64_t timeout_ns;    /* TIMEOUT */
     int64_t busy_until_ns; /* TIMER: until when some rank has declared long work */
     struct {
         uint64_t held[2], frontier;
         bool replaceable, drifted;
         uint32_t written_in[2];
+        uint64_t first; /* the loop's first step */
     } ready;
 };
 
@@ -56,6 +60,7 @@ enum keel_verdict {
     KEEL_UNPROTECTED,
     KEEL_CRASH_LOOP,
     KEEL_OUT_OF_RESTARTS,
+    KEEL_NO_REPLACEMENT, /* a lost node's place has stayed vacant: the controller's own verdict */
 };
 
 /* Why all ranks start again. */
@@ -65,6 +70,7 @@ enum keel_restart {
     KEEL_RESTART_IRREPLACEABLE,
     KEEL_RESTART_DIFFERS,
     KEEL_RESTART_WEDGED,
+    KEEL_RESTART_NO_SNAPSHOT,
 };
 
 struct keel_recovered {
@@ -98,6 +104,8 @@ struct keel_course {
     uint32_t resumed_epoch; /* `resume` is for this epoch */
     uint32_t recent_recoveries;
     struct keel_resume resume;
+    int32_t undecided; /* the rank whose death waits for the job to show that it protects state, or -1 */
+    uint64_t first_step;
     int64_t job_timeout_ns;
     int64_t recovering_for_ns; /* when it was last summed up */
     bool joined, protects;
@@ -105,7 +113,7 @@ struct keel_course {
     bool together; /* and have done so since they were last all started */
     bool recorded; /* their prologues are on record */
     bool replaceable, drifted, running, recovering;
-    bool restarted; /* no process has survived the recovery in progress */
+    bool restarted; /* the recovery in progress has started all ranks again */
 };
 
 struct keel_recovery;
@@ -116,12 +124,24 @@ void keel_recovery_destroy(struct keel_recovery *recovery);
 
 struct keel_actions keel_recovery_step(struct keel_recovery *recovery, struct keel_event event);
 
-/* For a process that starts now. */
-enum keel_prologue keel_recovery_prologue(const struct keel_recovery *recovery);
-bool keel_recovery_has_looped(const struct keel_recovery *recovery);
+/* Go on from where another controller was, in a new machine. Ranks that are parked, have left the loop or
+ * have exited must say so again. Returns when to send KEEL_EV_TIMER. */
+int64_t keel_recovery_take_over(struct keel_recovery *recovery, const struct keel_course *course,
+                                int64_t now_ns);
+
+/* The first changes only with an event. The second adds what depends on the time. */
+const struct keel_course *keel_recovery_course(const struct keel_recovery *recovery);
+struct keel_course keel_recovery_sum_up(const struct keel_recovery *recovery, int64_t now_ns);
 
 /* Whether the rank was one of those that caused the last KEEL_RESTART_WEDGED. */
 bool keel_recovery_was_wedged(const struct keel_recovery *recovery, int rank);
+bool keel_recovery_have_exited(const struct keel_recovery *recovery, int first, int count);
 
-int64_t keel_recovery_restart_limit(const struct keel_recovery *recovery);
-int64_t keel_recovery_patience_ns(const struct keel_recovery *recovery);
+/* Whether the rank's death now would begin another recovery. Ranks that fail together are one. */
+bool keel_recovery_is_news(const struct keel_recovery *recovery, int rank);
+
+/* For a process that starts now. */
+enum keel_prologue keel_course_prologue(const struct keel_course *course);
+
+int64_t keel_policy_restart_limit(struct keel_policy policy);
+int64_t keel_policy_patience_ns(struct keel_policy policy, const struct keel_course *course);

@@ -9,6 +9,8 @@
 
 #define KEEL_NO_PLACE (-1)
 
+enum keel_exit { KEEL_EXIT_FINISHED = 0, KEEL_EXIT_FAILED = 1, KEEL_EXIT_USAGE = 2 };
+
 /* Shared and never changed once made. */
 struct keel_blob {
     size_t users, size;
@@ -75,8 +77,7 @@ struct keel_change {
  * order. Where a kind is both, the report becomes the news. */
 enum keel_item_kind {
     /* Reports. */
-    KEEL_ITEM_EVENT, /* event, for the recovery; a death and KEEL_EV_DIFFERS come back as news, with the text
-                      */
+    KEEL_ITEM_EVENT, /* event, for the recovery; see keel_event_is_news for those that come back */
     KEEL_ITEM_BUSY,  /* busy_ns: ranks of the node have declared long work until so far from now */
     KEEL_ITEM_DONE,  /* end.status: the node's ranks are gone, after the ending has begun */
     /* Both. */
@@ -132,6 +133,11 @@ struct keel_item {
         } verdict;
     };
 };
+
+static inline bool keel_event_is_news(enum keel_event_type type)
+{
+    return type == KEEL_EV_DIED || type == KEEL_EV_DIFFERS || type == KEEL_EV_LINK_DOWN;
+}
 
 static inline const char *keel_item_text(const struct keel_item *item)
 {
@@ -192,3 +198,6 @@ const struct keel_seat *keel_scene_seat(struct keel_scene scene, int node);
 
 /* NULL while the place is vacant. */
 const struct keel_seat *keel_scene_holder(struct keel_scene scene, int place);
+
+/* The nearest member after a node on the ring, or with step -1 before it. That may be its own. */
+const struct keel_seat *keel_scene_neighbour(struct keel_scene scene, int node, int step);

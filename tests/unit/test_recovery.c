@@ -41,7 +41,7 @@ static struct keel_event readiness(int rank, uint64_t held0, uint64_t held1, uin
     return (struct keel_event){.type = KEEL_EV_READY,
                                .rank = rank,
                                .epoch = epoch,
-                               .ready = {{held0, held1}, frontier, true, false, {0}}};
+                               .ready = {{held0, held1}, frontier, true, false, {0}, 0}};
 }
 
 static struct keel_actions finish_step(uint64_t step)
@@ -85,7 +85,7 @@ static void the_newest_generation_that_all_hold_is_chosen(void **state)
     (void)state;
     begin_running(KEEL_AUTO);
     assert_int_equal(kill_at(1, 7).replace, 1);
-    assert_int_equal(keel_recovery_prologue(machine), KEEL_PROLOGUE_REPLAY);
+    assert_int_equal(keel_course_prologue(keel_recovery_course(machine)), KEEL_PROLOGUE_REPLAY);
     feed(readiness(0, 8, 7, 8));
     feed(readiness(2, 6, 7, 8));
     struct keel_actions act = feed(readiness(1, NONE, 7, 8));
@@ -154,7 +154,7 @@ static void a_survivor_gets_the_jobs_own_timeout(void **state)
     assert_int_equal(tell(KEEL_EV_TIMER, 0).restart, KEEL_RESTART_WEDGED);
     for (int rank = 0; rank < RANKS; rank++)
         assert_int_equal(keel_recovery_was_wedged(machine, rank), rank == 2);
-    assert_int_equal(keel_recovery_prologue(machine), KEEL_PROLOGUE_CONFIRM);
+    assert_int_equal(keel_course_prologue(keel_recovery_course(machine)), KEEL_PROLOGUE_CONFIRM);
 }
 
 static void declared_work_extends_a_survivors_time(void **state)

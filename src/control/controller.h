@@ -1,0 +1,48 @@
+/* The controller's state, shared by controller.c (members and views) and steering.c (ranks and places). */
+#pragma once
+
+#include "control/draft.h"
+#include "control/internal.h"
+
+/* What the controller knows of the member in a seat. */
+struct keel_peer {
+    uint64_t member;
+    uint64_t accepted, committed; /* versions; the first in this term */
+    uint64_t news_seen, reports_seen;
+    struct keel_pulse pulse;
+    enum keel_absence absence;
+    uint64_t heard_at; /* a tick */
+
+    struct keel_seat *applicant; /* for the empty seat */
+    uint64_t rival, rival_since; /* an applicant for the taken seat, and the tick of its first call */
+
+    int failures;
+    int64_t failed_ns, busy_until_ns;
+    bool done;
+};
+
+struct keel_controller {
+    struct keel_draft draft;
+    struct keel_blob *proposal; /* until it is agreed */
+    struct keel_blob *agreed;   /* in this term */
+    struct keel_tally tally;    /* of the proposal */
+    uint64_t sent_at;           /* the tick of the last view's first sending */
+    bool inherited;             /* the draft is another controller's view, not known to be agreed */
+    bool reseat;                /* members are to be evicted or admitted */
+    bool watchful;              /* some peer owes an answer */
+
+    struct keel_recovery *recovery;
+    int64_t recovery_wake_ns, vacant_ns;
+    int *holders; /* the node of each place, or -1 */
+    int undone;   /* members whose ranks are not yet gone, once the ending has begun */
+    struct keel_peer peers[];
+};
+
+/* steering.c */
+void keel_steering_begin(struct keel_cluster *c, bool founding);
+void keel_steering_on_report(struct keel_cluster *c, int node, const struct keel_item *report);
+void keel_steering_on_eviction(struct keel_cluster *c, int node, enum keel_loss cause);
+void keel_steering_on_admission(struct keel_cluster *c, int node);
+void keel_steering_fill_places(struct keel_cluster *c);
+void keel_steering_tick(struct keel_cluster *c);
+void keel_steering_on_time(struct keel_cluster *c);

@@ -1,0 +1,156 @@
+#include "control/scene.h"
+
+#include <string.h>
+
+#include "control/bytes.h"
+
+size_t keel_roster_size(int nodes, int places)
+{
+    return sizeof(struct keel_roster) + (size_t)nodes * sizeof(struct keel_seat) +
+           ((size_t)places + 1) * sizeof(int32_t);
+}
+
+const int32_t *keel_roster_first_ranks(const struct keel_roster *roster)
+{
+    return (const int32_t *)(roster->seats + roster->nodes);
+}
+
+size_t keel_changes_find(const struct keel_change *changes, size_t count, int node)
+{
+    size_t low = 0, high = count;
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (changes[middle].seat.node < node)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static const struct keel_change *change_of(const struct keel_view *view, int node)
+{
+    const struct keel_change *changes = keel_view_changes(view);
+    size_t at = keel_changes_find(changes, view->changes, node);
+    return at < view->changes && changes[at].seat.node == node ? &changes[at] : NULL;
+}
+
+const struct keel_seat *keel_scene_seat(struct keel_scene scene, int node)
+{
+    const struct keel_change *change = change_of(scene.view, node);
+    return change ? &change->seat : &scene.roster->seats[node];
+}
+
+uint64_t keel_scene_member_before(struct keel_scene scene, int node)
+{
+    const struct keel_change *change = change_of(scene.view, node);
+    return change ? change->member_before : scene.roster->seats[node].member;
+}
+
+const struct keel_seat *keel_scene_holder(struct keel_scene scene, int place)
+{
+    const struct keel_seat *seat = keel_scene_seat(scene, place);
+    for (uint32_t i = 0; seat->place != place && i < scene.view->changes; i++)
+        seat = &keel_view_changes(scene.view)[i].seat;
+    return seat->place == place ? seat : NULL;
+}
+
+const struct keel_seat *keel_scene_neighbour(struct keel_scene scene, int node, int step)
+{
+    int nodes = scene.roster->nodes, other = node;
+    do
+        other = (other + nodes + step) % nodes;
+    while (other != node && !keel_scene_seat(scene, other)->member);
+    return keel_scene_seat(scene, other);
+}
+
+bool keel_seat_is_sound(const struct keel_seat *seat)
+{
+    return seat->node >= 0 && memchr(seat->host, '\0', sizeof seat->host) &&
+           memchr(seat->contact.address, '\0', sizeof seat->contact.address);
+}
+
+static bool fits(const struct keel_roster *roster, const struct keel_seat *seat)
+{
+    return keel_seat_is_sound(seat) && seat->node < roster->nodes && seat->place >= KEEL_NO_PLACE &&
+           seat->place < roster->places;
+}
+
+bool keel_roster_is_sound(const struct keel_blob *blob)
+{
+    const struct keel_roster *roster = blob ? (const struct keel_roster *)blob->data : NULL;
+    if (!blob || blob->size < sizeof *roster || roster->places < 1 || roster->nodes < roster->places ||
+        blob->size != keel_roster_size(roster->nodes, roster->places) ||
+        !memchr(roster->job_id, '\0', sizeof roster->job_id))
+        return false;
+    const int32_t *first_ranks = keel_roster_first_ranks(roster);
+    for (int node = 0; node < roster->nodes; node++)
+        if (roster->seats[node].node != node || !fits(roster, &roster->seats[node]) ||
+            (node < roster->places && first_ranks[node] >= first_ranks[node + 1]))
+            return false;
+    return first_ranks[0] == 0;
+}
+
+bool keel_view_is_sound(const struct keel_roster *roster, const struct keel_blob *blob)
+{
+    const struct keel_view *view = keel_view_in(blob);
+    if (!view || blob->size < sizeof *view ||
+        blob->size != sizeof *view + view->changes * sizeof(struct keel_change) + view->news_size ||
+        view->controller < 0 || view->controller >= roster->nodes ||
+        view->course.undecided >= keel_roster_first_ranks(roster)[roster->places])
+        return false;
+    const struct keel_change *changes = keel_view_changes(view);
+    for (uint32_t i = 0; i < view->changes; i++)
+        if (!fits(roster, &changes[i].seat) || (i > 0 && changes[i - 1].seat.node >= changes[i].seat.node))
+            return false;
+    return keel_items_are_whole(keel_view_news(view), view->news_size);
+}
+
+static void count_member(struct keel_count *count, int node)
+{
+    if (count->members++ == 0)
+        count->lowest = node;
+}
+
+struct keel_tally keel_tally_of(struct keel_scene scene, bool joint)
+{
+    struct keel_tally tally = {.scene = scene, .joint = joint};
+    for (int node = 0; node < scene.roster->nodes; node++) {
+        if (keel_scene_seat(scene, node)->member)
+            count_member(&tally.now, node);
+        if (keel_scene_member_before(scene, node))
+            count_member(&tally.before, node);
+    }
+    return tally;
+}
+
+static void count_vote(struct keel_count *count, int node)
+{
+    count->votes++;
+    count->has_lowest |= node == count->lowest;
+}
+
+/* No view both empties a seat and fills it, so a node stands for one member here. */
+void keel_tally_add(struct keel_tally *tally, int node)
+{
+    if (keel_scene_seat(tally->scene, node)->member)
+        count_vote(&tally->now, node);
+    if (keel_scene_member_before(tally->scene, node))
+        count_vote(&tally->before, node);
+}
+
+static bool is_majority(const struct keel_count *count)
+{
+    return 2 * count->votes + count->has_lowest > count->members;
+}
+
+bool keel_tally_passes(const struct keel_tally *tally)
+{
+    return is_majority(&tally->now) && (!tally->joint || is_majority(&tally->before));
+}
+
+uint64_t keel_tally_voter(const struct keel_tally *tally, int node)
+{
+    uint64_t member = keel_scene_seat(tally->scene, node)->member;
+    return member || !tally->joint ? member : keel_scene_member_before(tally->scene, node);
+}
