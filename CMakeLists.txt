@@ -30,6 +30,7 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 pkg_check_modules(LIBEVENT REQUIRED IMPORTED_TARGET libevent_core)
+pkg_check_modules(LIBFABRIC REQUIRED libfabric) # headers only: loaded on first use
 pkg_check_modules(LOG_READING REQUIRED libhs libarchive) # headers only: loaded on first use
 
 # keel_folder(NAME LIBRARIES...): the static library keel_NAME, from src/NAME and over LIBRARIES.
@@ -44,7 +45,8 @@ keel_folder(base Threads::Threads m)
 keel_folder(board keel_base)
 keel_folder(wire keel_base)
 keel_folder(kernels keel_base)
-keel_folder(fabric keel_wire keel_board)
+keel_folder(fabric keel_wire keel_board ${CMAKE_DL_LIBS})
+target_include_directories(keel_fabric SYSTEM PUBLIC ${LIBFABRIC_INCLUDE_DIRS})
 keel_folder(state keel_wire keel_board PkgConfig::XXHASH)
 keel_folder(coll keel_fabric keel_kernels PkgConfig::XXHASH)
 keel_folder(control keel_board)

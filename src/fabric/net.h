@@ -8,22 +8,26 @@
 #include "base/settings.h"
 #include "wire/message.h"
 
-/* Tags have this many bits. The others carry the epoch. */
-#define KEEL_TAG_BITS 48
+#define KEEL_TAG_BITS 64
+
+/* Over TCP a message of up to this size leaves at once. A longer one first waits for its receive, which takes
+ * a round trip, and is then not copied. */
+#define KEEL_NET_EAGER_SIZE (129 * 1024)
 
 struct keel_net;
 struct keel_window;
 
 /* The caller's, and untouched by it from the post until `status` is no longer KEEL_PENDING. */
 struct keel_transfer {
-    int status;  /* KEEL_PENDING, KEEL_OK, KEEL_EMISMATCH if a message was too long, or KEEL_EPEER */
-    size_t size; /* of a received message */
+    /* KEEL_PENDING, KEEL_OK, KEEL_EPEER, or KEEL_EMISMATCH if only a message's beginning had room. */
+    _Atomic int status;
+    size_t size; /* of a received message, as it was sent */
     void *inner[24];
 };
 
 /* What a peer needs to reach a window. It may be copied as bytes. */
 struct keel_window_key {
-    uint64_t key, base, size;
+    uint64_t key, base, size, epoch;
 };
 
 /* `host_address` is a numeric IP address of this machine, and picks the interface where that applies.
@@ -38,17 +42,20 @@ int keel_net_enter(struct keel_net *net, uint32_t epoch, struct keel_address *ow
 /* End the epoch: pending transfers fail with KEEL_EPEER, their buffers are free, and windows are gone. */
 void keel_net_leave(struct keel_net *net);
 
-/* Peers are indexes into this table, which must outlive the epoch. A peer costs nothing until it is used. */
+/* Peers are indexes into this table, which must hold the own address and outlive the epoch. A peer costs
+ * nothing until it is used. Before this call, transfers fail with KEEL_EPEER. */
 void keel_net_set_peers(struct keel_net *net, const struct keel_address *peers, int count);
 
 /* Posts cannot fail, and take any size and any memory. Messages from one peer with one tag are received in
- * the order of their sending. A send that has ended reaches its peer even if this process then exits. */
+ * the order of their sending, and never hold up those with other tags. Any send may wait for its receive.
+ * A send that has ended reaches its peer even if this process then exits, unless it leaves messages unread.
+ */
 void keel_net_send(struct keel_net *net, int peer, uint64_t tag, const void *data, size_t size,
                    struct keel_transfer *transfer);
 void keel_net_receive(struct keel_net *net, int peer, uint64_t tag, void *data, size_t capacity,
                       struct keel_transfer *transfer);
 
-/* Let peers put to and get from this memory. */
+/* Let peers put to and get from this memory. Conceal it only when none is doing so. */
 int keel_net_expose(struct keel_net *net, void *memory, size_t size, struct keel_window **window,
                     struct keel_window_key *key, struct keel_error *err);
 void keel_net_conceal(struct keel_net *net, struct keel_window *window);
@@ -59,7 +66,7 @@ void keel_net_put(struct keel_net *net, int peer, struct keel_window_key key, si
 void keel_net_get(struct keel_net *net, int peer, struct keel_window_key key, size_t offset, void *data,
                   size_t size, struct keel_transfer *transfer);
 
-/* Returns whether any transfer has ended. */
+/* Returns whether any transfer has ended since the last call. */
 bool keel_net_progress(struct keel_net *net);
 
 /* The caller has armed the bell and will not poll for a while. Returns how long it may sleep on the bell:

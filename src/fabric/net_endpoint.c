@@ -1,0 +1,205 @@
+/* libfabric's objects of one epoch, and the peers that are in use. */
+#include "fabric/net_internal.h"
+
+#include <rdma/fi_cm.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+
+#include "base/error.h"
+#include "base/util.h"
+
+/* TCP leaves in the socket what finds no buffer; hardware has to send it again. */
+#define BUFFERS_OVER_TCP 16
+#define BUFFERS 128
+
+static int open_queue(struct keel_net *net)
+{
+    struct keel_endpoint *end = &net->end;
+    struct fi_cq_attr attributes = {.format = FI_CQ_FORMAT_MSG, .wait_obj = FI_WAIT_FD};
+    const struct fi_info *info = net->provider.info;
+    attributes.size = info->tx_attr->size + info->rx_attr->size;
+    if (net->thread.kick_fd >= 0 && fi_cq_open(end->domain, &attributes, &end->cq, NULL) == 0) {
+        if (fi_control(&end->cq->fid, FI_GETWAIT, &end->wait_fd) != 0)
+            end->wait_fd = -1;
+        return 0;
+    }
+    attributes.wait_obj = FI_WAIT_NONE;
+    return fi_cq_open(end->domain, &attributes, &end->cq, NULL);
+}
+
+/* Returns the call that failed, or NULL. */
+static const char *open_objects(struct keel_net *net, int *cause)
+{
+    struct keel_endpoint *end = &net->end;
+    struct fi_info *info = net->provider.info;
+    struct fi_av_attr av = {.type = info->domain_attr->av_type ? info->domain_attr->av_type : FI_AV_TABLE};
+    size_t size = sizeof end->own.name;
+    if ((*cause = fi_domain(net->provider.fabric, info, &end->domain, NULL)))
+        return "fi_domain";
+    if ((*cause = fi_av_open(end->domain, &av, &end->av, NULL)))
+        return "fi_av_open";
+    if ((*cause = open_queue(net)))
+        return "fi_cq_open";
+    if ((*cause = fi_endpoint(end->domain, info, &end->ep, NULL)))
+        return "fi_endpoint";
+    if ((*cause = fi_ep_bind(end->ep, &end->av->fid, 0)) ||
+        (*cause = fi_ep_bind(end->ep, &end->cq->fid, FI_TRANSMIT | FI_RECV)))
+        return "fi_ep_bind";
+    if ((*cause = fi_enable(end->ep)))
+        return "fi_enable";
+    if ((*cause = fi_getname(&end->ep->fid, end->own.name, &size)))
+        return "fi_getname";
+    end->own.size = (uint8_t)size;
+    return NULL;
+}
+
+static bool post_buffers(struct keel_net *net)
+{
+    size_t wanted = net->provider.over_tcp ? BUFFERS_OVER_TCP : BUFFERS;
+    for (size_t i = KEEL_LESSER(wanted, keel_divide_up(net->provider.info->rx_attr->size, 2)); i > 0; i--) {
+        struct keel_net_op *op = keel_net_op_new(net, KEEL_NET_PACKET_IN, NULL);
+        if (!op)
+            return false;
+        keel_net_op_submit(net, op);
+    }
+    return true;
+}
+
+int keel_endpoint_open(struct keel_net *net, uint32_t epoch, struct keel_error *err)
+{
+    struct keel_endpoint *end = &net->end;
+    const struct fi_info *info = net->provider.info;
+    *end = (struct keel_endpoint){.epoch = epoch, .wait_fd = -1};
+    TAILQ_INIT(&end->receives.ops);
+    TAILQ_INIT(&end->unused);
+    int cause;
+    const char *call = open_objects(net, &cause);
+    if (!call && post_buffers(net))
+        return KEEL_OK;
+    keel_endpoint_close(net);
+    if (!call)
+        return keel_fail(err, KEEL_ENOMEM, "no memory for libfabric's buffers; check `ulimit -l`");
+    return keel_fail(err, KEEL_ESYS, "cannot open an endpoint of libfabric's provider %s on %s: %s: %s",
+                     info->fabric_attr->prov_name, info->domain_attr->name, call,
+                     net->provider.describe(-cause));
+}
+
+#define CLOSE(object) ((object) && fi_close(&(object)->fid) == 0 ? (void)((object) = NULL) : (void)0)
+
+static void close_regions(struct keel_endpoint *end)
+{
+    for (struct keel_net_op *op = LIST_FIRST(&end->ops); op; op = LIST_NEXT(op, all)) {
+        CLOSE(op->data_region);
+        CLOSE(op->packet_region);
+    }
+    for (struct keel_window *window = LIST_FIRST(&end->windows); window; window = LIST_NEXT(window, link))
+        CLOSE(window->region);
+}
+
+static void free_arrivals(struct keel_arrival *arrival)
+{
+    for (struct keel_arrival *next; arrival; arrival = next) {
+        next = TAILQ_NEXT(arrival, link);
+        free(arrival);
+    }
+}
+
+static void free_memory(struct keel_endpoint *end)
+{
+    for (struct keel_net_op *next, *op = LIST_FIRST(&end->ops); op; op = next) {
+        next = LIST_NEXT(op, all);
+        free(op);
+    }
+    for (struct keel_window *next, *window = LIST_FIRST(&end->windows); window; window = next) {
+        next = LIST_NEXT(window, link);
+        free(window);
+    }
+    for (int i = 0; i < end->count; i++) {
+        if (!end->peers[i])
+            continue;
+        free_arrivals(TAILQ_FIRST(&end->peers[i]->early));
+        free_arrivals(TAILQ_FIRST(&end->peers[i]->unexpected));
+        free(end->peers[i]);
+    }
+    free(end->peers);
+}
+
+void keel_endpoint_close(struct keel_net *net)
+{
+    struct keel_endpoint *end = &net->end;
+    /* Regions that are bound to an endpoint keep it open. Others may be in use until it is closed. */
+    if (net->provider.info->domain_attr->mr_mode & FI_MR_ENDPOINT)
+        close_regions(end);
+    CLOSE(end->ep);
+    close_regions(end);
+    CLOSE(end->cq);
+    CLOSE(end->av);
+    CLOSE(end->domain);
+    if (end->domain)
+        keel_net_say(net, KEEL_NET_WARNING, "the provider has not closed all of epoch %u", end->epoch);
+    while (!LIST_EMPTY(&end->pending))
+        keel_errand_end(net, LIST_FIRST(&end->pending), KEEL_EPEER);
+    free_memory(end);
+    *end = (struct keel_endpoint){.wait_fd = -1};
+}
+
+/* Random, so that a key of another epoch or job opens nothing. */
+static int draw_key(const struct fi_domain_attr *domain, uint64_t *key)
+{
+    *key = 0;
+    if (domain->mr_mode & FI_MR_PROV_KEY)
+        return 0;
+    if (getrandom(key, sizeof *key, 0) != sizeof *key)
+        return -FI_EIO;
+    *key >>= 64 - 8 * KEEL_LESSER(KEEL_GREATER(domain->mr_key_size, 1), sizeof *key);
+    return 0;
+}
+
+int keel_endpoint_register(struct keel_net *net, void *memory, size_t size, uint64_t access,
+                           struct fid_mr **region_out)
+{
+    const struct fi_domain_attr *domain = net->provider.info->domain_attr;
+    struct fid_mr *region = NULL;
+    uint64_t key;
+    int cause = -FI_ENOKEY;
+    for (int tries = 0; cause == -FI_ENOKEY && tries < 16; tries++)
+        if ((cause = draw_key(domain, &key)) == 0)
+            cause = fi_mr_reg(net->end.domain, memory, size, access, 0, key, 0, &region, NULL);
+    if (cause != 0)
+        return cause;
+    if ((domain->mr_mode & FI_MR_ENDPOINT) &&
+        ((cause = fi_mr_bind(region, &net->end.ep->fid, 0)) || (cause = fi_mr_enable(region)))) {
+        fi_close(&region->fid);
+        return cause;
+    }
+    *region_out = region;
+    return 0;
+}
+
+struct keel_peer *keel_endpoint_peer(struct keel_net *net, int index)
+{
+    struct keel_endpoint *end = &net->end;
+    if (index < 0 || index >= end->count || end->addresses[index].size == 0)
+        return NULL;
+    if (end->peers[index])
+        return end->peers[index];
+    /* A copy, for its alignment. */
+    _Alignas(max_align_t) char name[sizeof end->own.name + 1] = "";
+    memcpy(name, end->addresses[index].name, sizeof end->own.name);
+    struct keel_peer *peer = calloc(1, sizeof *peer);
+    if (!peer || fi_av_insert(end->av, name, 1, &peer->address, 0, NULL) != 1) {
+        keel_net_say(net, KEEL_NET_ERROR, "cannot use the address of peer %d; has it another provider?",
+                     index);
+        free(peer);
+        return NULL;
+    }
+    peer->index = index;
+    TAILQ_INIT(&peer->backlog.ops);
+    TAILQ_INIT(&peer->receives);
+    TAILQ_INIT(&peer->offers);
+    TAILQ_INIT(&peer->early);
+    TAILQ_INIT(&peer->unexpected);
+    keel_net_say(net, KEEL_NET_DEBUG, "peer %d is in use", index);
+    return end->peers[index] = peer;
+}

@@ -1,0 +1,189 @@
+/* Messages: packets in their order, matching by tag, and the offers and grants of long ones. */
+#include "fabric/net_internal.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/util.h"
+
+/* What one peer's short messages may occupy until they are received. Beyond it they are offered like long
+ * ones. Every packet carries the refunds, so that nothing is ever sent to a peer that does not wait for it.
+ */
+#define ALLOWANCE (4 * KEEL_MIB)
+
+static size_t size_of(const struct keel_packet *packet)
+{
+    return sizeof *packet + (packet->kind == KEEL_PACKET_MESSAGE ? packet->size : 0);
+}
+
+/* Only a message has an errand that ends with its packet. */
+static void send_packet(struct keel_net *net, struct keel_peer *peer, struct keel_packet packet,
+                        struct keel_errand *errand)
+{
+    struct keel_net_op *op = keel_net_op_new(net, KEEL_NET_PACKET_OUT, peer);
+    if (!op) {
+        peer->broken = true;
+        if (errand)
+            keel_errand_end(net, errand, KEEL_EPEER);
+        return;
+    }
+    packet.epoch = net->end.epoch;
+    packet.from = net->end.self;
+    packet.number = peer->packets_out++;
+    packet.consumed = peer->consumed;
+    op->packet = packet;
+    if ((op->errand = errand)) {
+        op->data = errand->data;
+        op->size = errand->size;
+        if (net->copies && op->size > 0)
+            memcpy(op + 1, op->data, op->size);
+    }
+    keel_net_op_submit(net, op);
+}
+
+void keel_errand_send(struct keel_net *net, struct keel_errand *errand)
+{
+    struct keel_peer *peer = errand->peer;
+    struct keel_packet packet = {.kind = KEEL_PACKET_MESSAGE, .tag = errand->tag, .size = errand->size};
+    if (peer->broken) {
+        keel_errand_end(net, errand, KEEL_EPEER);
+    } else if (errand->size <= net->eager_size && peer->spent - peer->refunded < ALLOWANCE) {
+        peer->spent += size_of(&packet);
+        send_packet(net, peer, packet, errand);
+    } else {
+        packet.kind = KEEL_PACKET_OFFER;
+        errand->offer = peer->packets_out;
+        TAILQ_INSERT_TAIL(&peer->offers, errand, waiting);
+        send_packet(net, peer, packet, NULL);
+    }
+}
+
+void keel_piece_grant(struct keel_net *net, const struct keel_net_op *piece)
+{
+    const struct keel_errand *errand = piece->errand;
+    struct keel_packet packet = {.kind = KEEL_PACKET_GRANT,
+                                 .tag = piece->tag,
+                                 .size = piece->size,
+                                 .grant = {errand->offer, piece->address, errand->size}};
+    send_packet(net, piece->peer, packet, NULL);
+}
+
+static void take_grant(struct keel_net *net, struct keel_peer *peer, const struct keel_packet *packet)
+{
+    struct keel_errand *errand = TAILQ_FIRST(&peer->offers);
+    while (errand && errand->offer != packet->grant.offer)
+        errand = TAILQ_NEXT(errand, waiting);
+    uint64_t offset = packet->grant.offset, wanted = packet->grant.wanted;
+    if (!errand || wanted > errand->size || offset != errand->granted || offset > wanted ||
+        packet->size > wanted - offset || (packet->size == 0 && wanted > 0)) {
+        keel_net_say(net, KEEL_NET_WARNING, "peer %d has granted what was not offered", peer->index);
+        return;
+    }
+    errand->size = wanted;
+    if ((errand->granted += packet->size) == wanted)
+        TAILQ_REMOVE(&peer->offers, errand, waiting);
+    struct keel_net_op *op = wanted > 0 ? keel_net_op_new(net, KEEL_NET_PIECE_OUT, peer) : NULL;
+    if (!op) {
+        keel_errand_advance(net, errand, packet->size, wanted > 0);
+        return;
+    }
+    op->errand = errand;
+    op->data = errand->data + offset;
+    op->size = packet->size;
+    op->tag = packet->tag;
+    keel_net_op_submit(net, op);
+}
+
+static void match(struct keel_net *net, struct keel_errand *errand, const struct keel_packet *packet)
+{
+    errand->transfer->size = packet->size;
+    errand->outcome = packet->size > errand->size ? KEEL_EMISMATCH : KEEL_OK;
+    errand->size = KEEL_LESSER(errand->size, packet->size);
+    errand->offer = packet->number;
+    if (packet->kind == KEEL_PACKET_MESSAGE) {
+        errand->peer->consumed += size_of(packet);
+        if (errand->size > 0)
+            memcpy(errand->data, packet + 1, errand->size);
+    } else if (errand->size > 0) {
+        keel_errand_split(net, errand, &(struct keel_net_op){.kind = KEEL_NET_PIECE_IN});
+        return;
+    } else {
+        keel_piece_grant(net, &(struct keel_net_op){.peer = errand->peer, .errand = errand});
+    }
+    keel_errand_end(net, errand, errand->outcome);
+}
+
+void keel_errand_receive(struct keel_net *net, struct keel_errand *errand)
+{
+    struct keel_peer *peer = errand->peer;
+    struct keel_arrival *arrival = TAILQ_FIRST(&peer->unexpected);
+    while (arrival && arrival->packet.tag != errand->tag)
+        arrival = TAILQ_NEXT(arrival, link);
+    if (!arrival) {
+        TAILQ_INSERT_TAIL(&peer->receives, errand, waiting);
+        return;
+    }
+    TAILQ_REMOVE(&peer->unexpected, arrival, link);
+    match(net, errand, &arrival->packet);
+    free(arrival);
+}
+
+static struct keel_arrival *keep(struct keel_net *net, const struct keel_packet *packet)
+{
+    struct keel_arrival *arrival = malloc(offsetof(struct keel_arrival, packet) + size_of(packet));
+    if (arrival)
+        memcpy((char *)arrival + offsetof(struct keel_arrival, packet), packet, size_of(packet));
+    else
+        keel_net_say(net, KEEL_NET_ERROR, "no memory for a message from peer %d", packet->from);
+    return arrival;
+}
+
+/* A packet that cannot be kept is not counted, so that no later one passes for it. */
+static void take_in_turn(struct keel_net *net, struct keel_peer *peer, const struct keel_packet *packet)
+{
+    struct keel_errand *errand = TAILQ_FIRST(&peer->receives);
+    while (errand && errand->tag != packet->tag)
+        errand = TAILQ_NEXT(errand, waiting);
+    peer->refunded = packet->consumed;
+    if (packet->kind == KEEL_PACKET_GRANT) {
+        take_grant(net, peer, packet);
+    } else if (errand) {
+        TAILQ_REMOVE(&peer->receives, errand, waiting);
+        match(net, errand, packet);
+    } else {
+        struct keel_arrival *arrival = keep(net, packet);
+        if (!arrival)
+            return;
+        TAILQ_INSERT_TAIL(&peer->unexpected, arrival, link);
+    }
+    peer->packets_in++;
+}
+
+static struct keel_arrival *next_early(struct keel_peer *peer)
+{
+    struct keel_arrival *arrival = TAILQ_FIRST(&peer->early);
+    while (arrival && arrival->packet.number != peer->packets_in)
+        arrival = TAILQ_NEXT(arrival, link);
+    if (arrival)
+        TAILQ_REMOVE(&peer->early, arrival, link);
+    return arrival;
+}
+
+void keel_packet_take(struct keel_net *net, const struct keel_packet *packet, size_t size)
+{
+    bool valid = size >= sizeof *packet && packet->epoch == net->end.epoch &&
+                 packet->kind <= KEEL_PACKET_GRANT && size == size_of(packet);
+    struct keel_peer *peer = valid ? keel_endpoint_peer(net, packet->from) : NULL;
+    struct keel_arrival *arrival;
+    if (!peer) {
+        keel_net_say(net, KEEL_NET_WARNING, "refused a packet that is not of epoch %u", net->end.epoch);
+    } else if (packet->number != peer->packets_in) {
+        if ((arrival = keep(net, packet)))
+            TAILQ_INSERT_TAIL(&peer->early, arrival, link);
+    } else {
+        peer->backlog.retry_at = 0; /* it is connected now */
+        take_in_turn(net, peer, packet);
+        for (; (arrival = next_early(peer)); free(arrival))
+            take_in_turn(net, peer, &arrival->packet);
+    }
+}
