@@ -1,7 +1,7 @@
 /* Control connections between agents: frames over TLS 1.3, on a libevent loop.
  *
  * Both ends prove that they belong to the job before a frame is passed on. Whoever does not is logged and
- * sent away, and the owner never hears of that caller. */
+ * sent away, and the owner never hears of that caller. The process must ignore SIGPIPE. */
 #pragma once
 
 #include <event2/event.h>
@@ -18,12 +18,13 @@ struct keel_link;
 enum keel_link_end {
     KEEL_LINK_CLOSED,   /* it was open, and the peer closed or reset it */
     KEEL_LINK_REFUSED,  /* nothing listens there */
-    KEEL_LINK_SILENT,   /* no answer in time, no route, or no such name */
+    KEEL_LINK_SILENT,   /* no answer in time, no route, no such name, or a handshake broken off */
     KEEL_LINK_REJECTED, /* one side would not accept the other's key, certificate, job or release */
 };
 
 /* Called from the event loop only, never from inside a function below. They may call any of those. */
 struct keel_link_handlers {
+    /* An accepted link is first heard of here. The frame is aligned as by malloc, and freed on return. */
     void (*on_frame)(void *owner, struct keel_link *link, const void *frame, size_t size);
     /* The link is freed on return. Not called after keel_link_close. */
     void (*on_end)(void *owner, struct keel_link *link, enum keel_link_end end, const char *why);
@@ -50,6 +51,8 @@ struct keel_link *keel_link_dial(struct keel_links *links, const char *host, int
 
 /* Queue one frame. A link whose peer has let too much pile up ends as silent. */
 void keel_link_send(struct keel_link *link, const struct iovec *parts, int count);
+
+/* An open link still delivers what it has queued; one that is not open yet is dropped. */
 void keel_link_close(struct keel_link *link);
 
 /* Bytes queued and not yet written. */
