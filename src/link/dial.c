@@ -5,12 +5,6 @@
 #include <netdb.h>
 #include <string.h>
 
-struct keel_dial {
-    struct keel_lookup found;
-    int tried;
-    int cause; /* the failure that tells most */
-};
-
 /* That this machine lacks IPv6 says nothing about the peer, and one address that might yet lead to it
  * outweighs any that refuse. */
 static int weight_of(int cause)

@@ -132,6 +132,12 @@ struct keel_lookup {
     union keel_address addresses[KEEL_MOST_ADDRESSES];
 };
 
+struct keel_dial {
+    struct keel_lookup found;
+    int tried;
+    int cause; /* the failure that tells most */
+};
+
 /* False if host is no numeric address. Never blocks. */
 bool keel_lookup_numeric(const char *host, int port, struct keel_lookup *found);
 

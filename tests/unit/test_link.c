@@ -17,9 +17,9 @@ static struct sockaddr_in loopback(int port)
         .sin_family = AF_INET, .sin_port = htons((uint16_t)port), .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
 }
 
-static int plain_caller(void)
+static int plain_caller(int port)
 {
-    struct sockaddr_in address = loopback(server.port);
+    struct sockaddr_in address = loopback(port);
     int fd = socket(AF_INET, SOCK_STREAM, 0);
     assert_int_equal(connect(fd, (struct sockaddr *)&address, sizeof address), 0);
     return fd;
@@ -146,6 +146,40 @@ static void a_failed_call_tells_why(void **state)
     expect_end("127.0.0.1", port, KEEL_LINK_SILENT, "no handshake within 80");
     assert_int_equal(client.ends, 3);
     close(fd);
+}
+
+/* As if a name had these two addresses. Nothing listens at the first, and the link is trying it already. */
+static void dial_two(int dead_port, const char *second, int port)
+{
+    struct keel_lookup more;
+    struct keel_link *link = keel_link_dial(client.links, "127.0.0.1", dead_port);
+    assert_true(keel_lookup_numeric(second, port, &more));
+    link->dial->found.addresses[link->dial->found.count++] = more.addresses[0];
+    say(link, "hello");
+}
+
+static void every_address_is_tried(void **state)
+{
+    (void)state;
+    int dead, full, holder = plain_socket(&dead), listener = plain_socket(&full);
+    start_both();
+    dial_two(dead, "127.0.0.1", server.port);
+    RUN_UNTIL(server.frames == 1);
+    dial_two(dead, "127.0.0.1", dead);
+    RUN_UNTIL(client.ends == 1);
+    assert_int_equal(client.how, KEEL_LINK_REFUSED);
+
+    /* A listener whose queue is full drops further calls, like a host that is cut off. */
+    assert_int_equal(listen(listener, 0), 0);
+    int filler = plain_caller(full);
+    RUN_UNTIL(has_event(listener, POLLIN));
+    client.links->patience_ns = SHORT_PATIENCE;
+    dial_two(full, "127.0.0.1", dead);
+    RUN_UNTIL(client.ends == 2);
+    assert_true(client.how == KEEL_LINK_SILENT && strstr(client.why, "timed out"));
+    close(filler);
+    close(listener);
+    close(holder);
 }
 
 static void another_service_on_the_port_is_named(void **state)
@@ -275,7 +309,7 @@ static void random_bytes_and_silence_are_refused(void **state)
     start_both();
     struct keel_link *link = connect_ends();
     server.links->patience_ns = SHORT_PATIENCE;
-    int noisy = plain_caller(), silent = plain_caller();
+    int noisy = plain_caller(server.port), silent = plain_caller(server.port);
     struct random random = {7};
     uint64_t noise[64];
     for (size_t i = 0; i < KEEL_COUNT_OF(noise); i++)
@@ -320,7 +354,7 @@ static void a_flood_is_bounded_and_locks_nobody_out(void **state)
     for (size_t i = 0; i < KEEL_COUNT_OF(flood); i++) {
         if (i == 400)
             say(keel_link_dial(client.links, "127.0.0.1", server.port), "in the thick of it");
-        flood[i] = plain_caller();
+        flood[i] = plain_caller(server.port);
         event_base_loop(base, EVLOOP_NONBLOCK);
         assert_true(server.links->caller_count <= 256);
     }
@@ -375,6 +409,7 @@ int main(void)
         ISOLATED(frames_keep_their_order_and_leave_at_once),
         ISOLATED(addresses_are_numeric_and_never_mapped),
         ISOLATED(a_failed_call_tells_why),
+        ISOLATED(every_address_is_tried),
         ISOLATED(another_service_on_the_port_is_named),
         ISOLATED(a_pause_of_this_process_uses_up_no_patience),
         ISOLATED(a_peer_that_stops_reading_ends_as_silent),
