@@ -181,7 +181,8 @@ int64_t keel_credentials_check(struct keel_credentials *credentials, char warnin
     if (load_certificates(credentials, &expiry, &err) != KEEL_OK)
         snprintf(expiry.warning, KEEL_WHY_SIZE, "%.600s; the files as last loaded stay in use", err.text);
     int64_t now = keel_now(), period = credentials->files.check_period_ns;
-    if (now - credentials->warned_at >= period || strcmp(expiry.warning, credentials->last_warning) != 0) {
+    if (now - credentials->warned_at >= period / 2 ||
+        strcmp(expiry.warning, credentials->last_warning) != 0) {
         memcpy(credentials->last_warning, expiry.warning, KEEL_WHY_SIZE);
         memcpy(warning, expiry.warning, KEEL_WHY_SIZE);
         credentials->warned_at = now;
