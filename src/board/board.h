@@ -48,15 +48,35 @@ struct keel_page {
     _Atomic uint64_t step;
     char section[64];              /* the long work that the rank has declared, or "" */
     _Atomic int64_t busy_until_ns; /* when declared work may end, or when the last did */
-    /* These three outlive the rank's process. A generation is named by the step that follows it. */
+    /* These, down to `copied`, outlive the rank's process. A generation is named by the step that follows it.
+     */
     _Atomic uint64_t frontier; /* one past the highest step ever begun */
     _Atomic uint64_t held[2];  /* the whole generation in each snapshot slot, or KEEL_NO_STEP */
     /* The epoch in which each was written. A step that runs again need not give the same bytes. */
     _Atomic uint32_t written_in[2];
+    _Atomic uint32_t recorded_in; /* the epoch of the prologue's record, or 0 unless that is whole */
+    /* The rank's last order to the courier, and the last one that the courier has carried out. */
+    _Atomic uint64_t to_copy, copied;
 
     uint64_t calls; /* started so far; the newest is in recent[(calls - 1) % KEEL_RECENT_CALLS] */
     struct keel_call_note recent[KEEL_RECENT_CALLS];
 };
+
+/* An order to copy a slot to the next node: the epoch, a count that tells it from the last, and the slot. */
+static inline uint64_t keel_order_after(uint64_t last, uint32_t epoch, int slot)
+{
+    return (uint64_t)epoch << 32 | (uint32_t)((last | 1) + 1) | (uint64_t)slot;
+}
+
+static inline uint32_t keel_order_epoch(uint64_t order)
+{
+    return (uint32_t)(order >> 32);
+}
+
+static inline int keel_order_slot(uint64_t order)
+{
+    return (int)(order & 1);
+}
 
 /* How the loop goes on in an epoch. */
 struct keel_resume {

@@ -52,6 +52,8 @@ int main(int argc, char **argv)
     for (size_t i = 0; i < KEEL_COUNT_OF(commands); i++)
         if (strcmp(name, commands[i].name) == 0)
             return commands[i].run(argc - 2, argv + 2);
+    if (strcmp(name, "courier") == 0) /* the agent's own, and not listed */
+        return keel_cli_courier(argc - 2, argv + 2);
     if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0)
         print_usage(stdout);
     else if (strcmp(name, "--version") == 0)

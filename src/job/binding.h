@@ -7,7 +7,8 @@
 
 enum {
     KEEL_BINDING_SAVE = 3, /* call keel_binding_set_regions, then advance again */
-    KEEL_BINDING_LOAD = 4, /* take the state back with keel_binding_read, then advance again */
+    KEEL_BINDING_LOAD =
+        4, /* take the state back with keel_binding_read, then advance again, also after KEEL_EPEER */
 };
 
 /* keel_next_step, but it leaves saving and loading to the caller. */

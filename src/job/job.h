@@ -23,6 +23,7 @@ struct keel_loop {
     uint64_t frontier;   /* steps below this are repeats */
     bool stepped;        /* a step has been begun since the start or the last recovery */
     bool settled;        /* the agent knows that the interrupted step, or else the first, is finished */
+    bool copying;        /* `generation` is not yet known to be at every buddy */
     bool stop;
     struct keel_record_verdict record;
     struct keel_group *vote, *exit;
@@ -62,6 +63,14 @@ int keel_job_await_end(struct keel_job *job, struct keel_error *err);
 int keel_job_result(struct keel_job *job, int rc, struct keel_error *err);
 
 void keel_job_enter(struct keel_job *job, uint32_t epoch);
+
+/* copies.c */
+/* Have the courier copy loop.generation, and in a new epoch the record, unless the buddy has them. */
+void keel_job_order_copy(struct keel_job *job);
+int keel_job_await_copy(struct keel_job *job, struct keel_error *err);
+
+/* All ranks call this together. */
+int keel_job_await_all_copies(struct keel_job *job, struct keel_error *err);
 
 /* agree.c */
 struct keel_ballot {

@@ -4,6 +4,9 @@
  * generation whole on every rank, so the one before it may be overwritten. A fault anywhere leads to
  * `park`, from which the agent's decision leads back.
  *
+ * On several nodes the courier copies the new generation during the next step, and the one before it is
+ * overwritten only after a barrier has proved all copies whole.
+ *
  * The last step is never saved. A fault after it repeats that step, so the code after the loop always
  * finds the variables that a step sets. */
 #include <inttypes.h>
@@ -70,9 +73,12 @@ static void report_step(struct keel_job *job)
 static int leave(struct keel_job *job, const _Atomic bool *give_up, struct keel_error *err)
 {
     struct keel_request *barrier;
+    int rc = keel_job_await_copy(job, err);
+    if (rc != KEEL_OK)
+        return rc;
     keel_engine_stamp(job->engine, KEEL_STAMP_EPILOGUE);
     job->page->phase = KEEL_PHASE_LEAVING;
-    int rc = keel_op_start(job->loop.exit, &(struct keel_op){.kind = KEEL_CALL_BARRIER}, &barrier, err);
+    rc = keel_op_start(job->loop.exit, &(struct keel_op){.kind = KEEL_CALL_BARRIER}, &barrier, err);
     if (rc != KEEL_OK || (rc = keel_request_wait(barrier, KEEL_NEVER, give_up, err)) < 0)
         return rc;
     if (rc == KEEL_PENDING) {
@@ -108,14 +114,22 @@ static int commit(struct keel_job *job, struct keel_error *err)
     bool stop, saving = snapshot_is_due(job) && !loop->stop;
     if (needs_state(job))
         ballot.state = keel_regions_digest(&job->regions, !loop->settled, loop->next);
-    int rc = saving ? keel_snapshot_write(&job->snapshots, &job->regions, loop->next, loop->generation, err)
-                    : KEEL_OK;
+    /* Also before the agent hears of a step: it will then say that any node may be lost. */
+    int rc = needs_state(job) ? keel_job_await_all_copies(job, err) : KEEL_OK;
+    if (rc == KEEL_OK && saving)
+        rc = keel_snapshot_write(&job->snapshots, &job->regions, loop->next, job->epoch, loop->generation,
+                                 err);
     if (rc == KEEL_OK && (rc = keel_job_agree(job, ballot, &stop, err)) == KEEL_EMISMATCH)
         keel_snapshot_retract(&job->snapshots, loop->next);
     if (rc != KEEL_OK)
         return rc;
-    if (saving)
+    if (saving && !stop) {
         loop->generation = loop->next;
+        keel_job_order_copy(job);
+    }
+    /* Once a step has begun, nothing but a copy has the initial state of a lost node. */
+    if (!loop->stepped && (rc = keel_job_await_all_copies(job, err)) != KEEL_OK)
+        return rc;
     report_step(job);
     return stop || loop->next >= loop->end ? leave(job, NULL, err) : begin_step(job);
 }
@@ -155,6 +169,19 @@ static int await_decision(struct keel_job *job, struct keel_resume *resume, stru
     return rc;
 }
 
+static int share(void *context, int from, void *data, size_t size, struct keel_error *err)
+{
+    const struct keel_job *job = context;
+    return keel_op_start(job->world,
+                         &(struct keel_op){.kind = KEEL_CALL_BROADCAST,
+                                           .type = KEEL_UINT8,
+                                           .root = from,
+                                           .in = data,
+                                           .out = data,
+                                           .count = size},
+                         NULL, err);
+}
+
 static int park(struct keel_job *job, struct keel_error *err)
 {
     struct keel_loop *loop = &job->loop;
@@ -165,7 +192,7 @@ static int park(struct keel_job *job, struct keel_error *err)
         return rc;
     loop->generation = resume.generation;
     loop->frontier = resume.frontier;
-    loop->stepped = loop->settled = loop->stop = false;
+    loop->stepped = loop->settled = loop->copying = loop->stop = false;
     if (resume.generation == KEEL_NO_STEP) {
         loop->next = loop->first;
         return end_step(job, err);
@@ -173,8 +200,30 @@ static int park(struct keel_job *job, struct keel_error *err)
     loop->next = resume.generation;
     keel_log(KEEL_INFO, "goes on from step %" PRIu64 " in epoch %" PRIu32, loop->next, job->epoch);
     loop->state = KEEL_LOOP_LOADING;
-    rc = keel_saved_open(job->client, job->board, job->rank, resume.generation, &loop->saved, err);
+    keel_job_order_copy(job);
+    keel_engine_stamp(job->engine, KEEL_STAMP_BETWEEN);
+    rc = keel_saved_open(job->client, job->board, job->rank, resume.generation,
+                         (struct keel_sharing){share, job}, &loop->saved, err);
     return rc == KEEL_OK ? KEEL_BINDING_LOAD : rc;
+}
+
+static int seal_record(struct keel_job *job, struct keel_record *record, struct keel_error *err)
+{
+    bool writes = job->prologue == KEEL_PROLOGUE_RECORD;
+    if (writes)
+        job->page->recorded_in = 0;
+    int rc = keel_record_seal(record, &job->loop.record, err);
+    if (writes && rc == KEEL_OK)
+        job->page->recorded_in = job->epoch;
+    return rc;
+}
+
+/* A fault may have left the state half loaded. */
+static int end_loading(struct keel_job *job, struct keel_error *err)
+{
+    close_saved(&job->loop);
+    int rc = job->board->nodes > 1 ? keel_engine_check(job->engine, err) : KEEL_OK;
+    return rc == KEEL_OK ? begin_step(job) : rc;
 }
 
 static int enter(struct keel_job *job, uint64_t first, uint64_t end, struct keel_error *err)
@@ -184,7 +233,7 @@ static int enter(struct keel_job *job, uint64_t first, uint64_t end, struct keel
     job->loop.end = end;
     keel_engine_close_stamp(job->engine);
     keel_binding_will_protect(job);
-    int rc = record ? keel_record_seal(record, &job->loop.record, err) : KEEL_OK;
+    int rc = record ? seal_record(job, record, err) : KEEL_OK;
     job->record = NULL;
     keel_record_close(record);
     if (rc == KEEL_EMISMATCH) {
@@ -205,8 +254,7 @@ static int proceed(struct keel_job *job, uint64_t first, uint64_t end, struct ke
     case KEEL_LOOP_SAVING:
         return commit(job, err);
     case KEEL_LOOP_LOADING:
-        close_saved(&job->loop);
-        return begin_step(job);
+        return end_loading(job, err);
     default:
         return keel_fail(
             err, KEEL_EINVAL,
@@ -240,7 +288,8 @@ int keel_next_step(struct keel_job *job, uint64_t first, uint64_t end, uint64_t 
         return keel_fail(err, KEEL_EINVAL, "keel_next_step: the job or the place for the step is NULL");
     int rc;
     while ((rc = keel_binding_advance(job, first, end, step, err)) >= KEEL_BINDING_SAVE) {
-        if (rc == KEEL_BINDING_LOAD && (rc = keel_saved_restore(job->loop.saved, &job->regions, err)) < 0) {
+        if (rc == KEEL_BINDING_LOAD && (rc = keel_saved_restore(job->loop.saved, &job->regions, err)) < 0 &&
+            rc != KEEL_EPEER) {
             keel_binding_abandon(job);
             break;
         }

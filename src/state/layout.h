@@ -19,6 +19,17 @@ struct keel_snapshot_header {
     uint64_t regions;
 };
 
+static inline uint64_t keel_snapshot_size(const struct keel_snapshot_header *header)
+{
+    return header->table_start + header->table_size;
+}
+
+/* With some slack, since pickled values change their size a little from step to step. */
+static inline size_t keel_room_for(size_t size)
+{
+    return keel_round_up(size + size / 128, 64 * KEEL_KIB);
+}
+
 struct keel_snapshot_entry {
     uint64_t start; /* in the slot if the region is the rank's own, else among the replicated bytes */
     uint64_t size;

@@ -12,22 +12,25 @@
 struct keel_saved {
     struct keel_snapshot_header header;
     struct keel_snapshot_entry *table;
-    int rank, ranks;
-    int slots[]; /* a descriptor for each rank */
+    struct keel_sharing sharing;
+    int rank;
+    int first, count; /* the ranks whose slots it reads itself: all, or on several nodes only its own */
+    bool shares;
+    int slots[];
 };
 
-static int open_slot(struct keel_client *client, const struct keel_board *board, int rank,
-                     uint64_t generation, int *fd, struct keel_error *err)
+static int open_slot(struct keel_client *client, struct keel_board *board, int rank, uint64_t generation,
+                     int *fd, struct keel_error *err)
 {
     for (int slot = 0; slot < 2; slot++)
-        if (board->pages[rank].held[slot] == generation)
+        if (keel_board_page(board, rank)->held[slot] == generation)
             return keel_area_open(client, rank, KEEL_AREA_SLOT0 + slot, fd, err);
     return keel_fail(err, KEEL_ESYS, "rank %d's snapshot for step %" PRIu64 " is gone", rank, generation);
 }
 
 static int read_table(struct keel_saved *saved, struct keel_error *err)
 {
-    int fd = saved->slots[saved->rank];
+    int fd = saved->slots[saved->rank - saved->first];
     int rc = keel_memfd_read(fd, &saved->header, sizeof saved->header, 0, err);
     if (rc != KEEL_OK)
         return rc;
@@ -36,17 +39,21 @@ static int read_table(struct keel_saved *saved, struct keel_error *err)
     return keel_memfd_read(fd, saved->table, saved->header.table_size, saved->header.table_start, err);
 }
 
-int keel_saved_open(struct keel_client *client, const struct keel_board *board, int rank, uint64_t generation,
-                    struct keel_saved **saved_out, struct keel_error *err)
+int keel_saved_open(struct keel_client *client, struct keel_board *board, int rank, uint64_t generation,
+                    struct keel_sharing sharing, struct keel_saved **saved_out, struct keel_error *err)
 {
-    struct keel_saved *saved = calloc(1, sizeof *saved + (size_t)board->ranks * sizeof(int));
+    bool shares = board->nodes > 1;
+    int count = shares ? 1 : board->ranks;
+    struct keel_saved *saved = malloc(sizeof *saved + (size_t)count * sizeof(int));
     if (!saved)
         return keel_fail_nomem(err);
-    saved->rank = rank;
+    *saved =
+        (struct keel_saved){.sharing = sharing, .rank = rank, .first = shares ? rank : 0, .shares = shares};
     int rc = KEEL_OK;
-    for (; rc == KEEL_OK && saved->ranks < board->ranks; saved->ranks++) {
-        saved->slots[saved->ranks] = -1;
-        rc = open_slot(client, board, saved->ranks, generation, &saved->slots[saved->ranks], err);
+    for (; rc == KEEL_OK && saved->count < count; saved->count++) {
+        saved->slots[saved->count] = -1;
+        rc = open_slot(client, board, saved->first + saved->count, generation, &saved->slots[saved->count],
+                       err);
     }
     if (rc == KEEL_OK && (rc = read_table(saved, err)) == KEEL_OK)
         *saved_out = saved;
@@ -59,8 +66,8 @@ void keel_saved_close(struct keel_saved *saved)
 {
     if (!saved)
         return;
-    for (int rank = 0; rank < saved->ranks; rank++)
-        keel_close(&saved->slots[rank]);
+    for (int i = 0; i < saved->count; i++)
+        keel_close(&saved->slots[i]);
     free(saved->table);
     free(saved);
 }
@@ -81,9 +88,14 @@ static int read_slices(struct keel_saved *saved, size_t start, char *data, size_
     size_t slice_size = saved->header.slice_size;
     int rc = KEEL_OK;
     for (size_t done = 0, piece; rc == KEEL_OK && done < size; done += piece) {
-        size_t rank = (start + done) / slice_size, offset = (start + done) % slice_size;
+        int rank = (int)((start + done) / slice_size);
+        size_t offset = (start + done) % slice_size;
         piece = KEEL_LESSER(size - done, slice_size - offset);
-        rc = keel_memfd_read(saved->slots[rank], data + done, piece, KEEL_SLICE_START + offset, err);
+        if (!saved->shares || rank == saved->rank)
+            rc = keel_memfd_read(saved->slots[rank - saved->first], data + done, piece,
+                                 KEEL_SLICE_START + offset, err);
+        if (rc == KEEL_OK && saved->shares)
+            rc = saved->sharing.share(saved->sharing.context, rank, data + done, piece, err);
     }
     return rc;
 }
@@ -99,7 +111,7 @@ int keel_saved_read(struct keel_saved *saved, size_t region, void *data, size_t 
                          name_of(saved, region), size, entry->size);
     if (entry->scope == KEEL_REPLICATED)
         return read_slices(saved, entry->start, data, size, err);
-    return keel_memfd_read(saved->slots[saved->rank], data, size, entry->start, err);
+    return keel_memfd_read(saved->slots[saved->rank - saved->first], data, size, entry->start, err);
 }
 
 int keel_saved_restore(struct keel_saved *saved, const struct keel_regions *regions, struct keel_error *err)

@@ -36,8 +36,7 @@ static int make_room(struct keel_snapshots *snapshots, int slot, size_t needed, 
 {
     if (needed <= snapshots->slots[slot].size)
         return KEEL_OK;
-    /* Some slack, since pickled values change their size a little from step to step. */
-    size_t size = keel_round_up(needed + needed / 128, 64 * KEEL_KIB);
+    size_t size = keel_room_for(needed);
     void *memory;
     int fd, rc = keel_area_reserve(snapshots->client, snapshots->rank, KEEL_AREA_SLOT0 + slot, size, false,
                                    &fd, err);
@@ -88,18 +87,19 @@ static void fill(char *memory, const struct keel_snapshot_header *header, const 
 }
 
 int keel_snapshot_write(struct keel_snapshots *snapshots, const struct keel_regions *regions,
-                        uint64_t generation, uint64_t keep, struct keel_error *err)
+                        uint64_t generation, uint32_t epoch, uint64_t keep, struct keel_error *err)
 {
     struct keel_page *page = keel_board_page(snapshots->board, snapshots->rank);
     int slot = keep != KEEL_NO_STEP && page->held[0] == keep;
     struct keel_snapshot_header header = measure(regions, snapshots->board->world);
     header.generation = generation;
-    int rc = make_room(snapshots, slot, header.table_start + header.table_size, err);
+    int rc = make_room(snapshots, slot, keel_snapshot_size(&header), err);
     if (rc != KEEL_OK)
         return rc;
     /* An exchange, so that no byte of the copy can be seen before the slot is disowned. */
     atomic_exchange(&page->held[slot], KEEL_NO_STEP);
     fill(snapshots->slots[slot].memory, &header, regions, snapshots->rank);
+    page->written_in[slot] = epoch;
     page->held[slot] = generation;
     return KEEL_OK;
 }

@@ -17,7 +17,7 @@ struct keel_snapshots {
 
 /* Save the regions as `generation`, in the slot that does not hold `keep`. */
 int keel_snapshot_write(struct keel_snapshots *snapshots, const struct keel_regions *regions,
-                        uint64_t generation, uint64_t keep, struct keel_error *err);
+                        uint64_t generation, uint32_t epoch, uint64_t keep, struct keel_error *err);
 
 /* Disown a generation that turned out to be unsound. */
 void keel_snapshot_retract(struct keel_snapshots *snapshots, uint64_t generation);

@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import functools
 import io
 import pickle
 from typing import Any
@@ -88,17 +89,26 @@ class Reader(pickle.Unpickler):
         data = ctypes.create_string_buffer(_lib.library().keel_binding_saved_size(self._handle, 0))
         _lib.call("keel_binding_read", self._handle, 0, data, len(data))
         super().__init__(io.BytesIO(data))
+        self._tensors: dict[int, torch.Tensor] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == (__name__, _tensor.__name__):
-            handle = self._handle
-            return lambda *description: _read_tensor(handle, *description)
+            return functools.partial(_read_tensor, self._handle, self._tensors)
         return super().find_class(module, name)
 
 
 def _read_tensor(
-    handle: ctypes.c_void_p, region: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
+    handle: ctypes.c_void_p,
+    read: dict[int, torch.Tensor],
+    region: int,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
 ) -> torch.Tensor:
+    """Reading may be a collective, so a region is read once, however often this rank's state refers to it."""
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    if region in read:
+        return tensor.copy_(read[region])
+    read[region] = tensor
     _lib.call("keel_binding_read", handle, region, tensor.data_ptr(), tensor.nbytes)
     return tensor

@@ -52,6 +52,15 @@ def _has_foreign_group() -> bool:
     return any(config != f"cpu:{_backend.NAME}" and group.size() > 1 for group, config in configs.items())
 
 
+def _load(job: _job.Job, protected: _protected.Protected) -> None:
+    """Other nodes' slices come by collectives. After a fault in one, the next advance begins again."""
+    try:
+        protected.load()
+    except _lib.Error as error:
+        if error.code != _lib.EPEER or not job.is_interrupted():
+            raise
+
+
 def _advance(job: _job.Job, protected: _protected.Protected, start: int, end: int) -> Step | None:
     index = ctypes.c_uint64()
     if _has_foreign_group():
@@ -63,7 +72,7 @@ def _advance(job: _job.Job, protected: _protected.Protected, start: int, end: in
         if status == _lib.SAVE:
             protected.save()
         else:
-            protected.load()
+            _load(job, protected)
             _work.settle_all()
     protected.begin_step()
     return Step(job, index.value)
