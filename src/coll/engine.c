@@ -24,12 +24,21 @@ struct keel_engine *keel_engine_create(struct keel_board *board, int rank, struc
     return engine;
 }
 
+int keel_engine_connect(struct keel_engine *engine, const struct keel_net_options *options,
+                        struct keel_error *err)
+{
+    return keel_post_open(options, engine->board, engine->rank, engine->client, engine->epoch, &engine->post,
+                          err);
+}
+
 void keel_engine_destroy(struct keel_engine *engine)
 {
     if (!engine)
         return;
     while (engine->groups)
         keel_group_destroy(engine->groups);
+    keel_post_close(engine->post);
+    keel_engine_forget_names(engine);
     pthread_mutex_destroy(&engine->lock);
     free(engine);
 }
@@ -55,9 +64,15 @@ void keel_engine_enter(struct keel_engine *engine, uint32_t epoch)
     pthread_mutex_lock(&engine->lock);
     if (epoch != engine->epoch) {
         fail_interrupted(engine, &why);
+        if (engine->post)
+            keel_post_stop(engine->post, &why);
         for (struct keel_group *group = engine->groups; group; group = group->next)
             keel_group_unmap(group, &why);
+        keel_engine_forget_names(engine);
+        engine->all_have_left = false;
         engine->epoch = epoch;
+        if (engine->post)
+            keel_post_enter(engine->post, epoch);
     }
     pthread_mutex_unlock(&engine->lock);
 }
@@ -74,6 +89,21 @@ void keel_engine_stamp(struct keel_engine *engine, uint32_t stamp)
 void keel_engine_ring(struct keel_engine *engine, int world_rank)
 {
     keel_bell_ring(&keel_board_page(engine->board, world_rank)->bell);
+}
+
+void keel_engine_tell_absent(struct keel_engine *engine, int world_rank)
+{
+    struct keel_message notice = keel_message_of(KEEL_MSG_ABSENT, engine->epoch);
+    notice.header.peer = world_rank;
+    keel_client_tell(engine->client, &notice);
+}
+
+void keel_engine_cut_off(struct keel_engine *engine)
+{
+    struct keel_error why;
+    keel_error_set(&why, KEEL_EINVAL,
+                   "this rank cannot reach other nodes: it gave up an operation that was moving data");
+    keel_post_stop(engine->post, &why);
 }
 
 void keel_lane_push(struct keel_lane *lane, struct keel_request *request)
@@ -109,7 +139,7 @@ void keel_request_finish(struct keel_request *request, int status)
     request->status = status;
 }
 
-static void fail_requests(struct keel_lane *lane, const struct keel_error *why)
+void keel_lane_fail_requests(struct keel_lane *lane, const struct keel_error *why)
 {
     while (lane->head)
         keel_request_finish(lane->head, keel_error_copy(&lane->head->error, why));
@@ -117,7 +147,8 @@ static void fail_requests(struct keel_lane *lane, const struct keel_error *why)
 
 void keel_lane_fail(struct keel_lane *lane, const struct keel_error *why)
 {
-    fail_requests(lane, why);
+    keel_lane_fail_requests(lane, why);
+    keel_lane_note(lane, lane->spans);
     if (!lane->busy)
         return;
     struct keel_lane **link = &lane->engine->busy;
@@ -131,12 +162,14 @@ bool keel_engine_progress(struct keel_engine *engine)
 {
     struct keel_error why;
     bool moved = false, interrupted = keel_engine_check(engine, &why) != KEEL_OK;
+    if (interrupted && engine->post)
+        keel_post_stop(engine->post, &why); /* which frees the callers' buffers */
     for (struct keel_lane **link = &engine->busy, *lane; (lane = *link);) {
         /* If a mismatch is what ends the job, each rank is to see that, and not just the end. */
         if (!interrupted || engine->board->ending)
             moved |= lane->advance(lane);
         if (interrupted)
-            fail_requests(lane, &why);
+            keel_lane_fail_requests(lane, &why);
         if (lane->head) {
             link = &lane->next_busy;
         } else {

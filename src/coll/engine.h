@@ -1,6 +1,7 @@
 /* Runs a rank's collectives, sends and receives. It has no thread: whoever waits advances everything. */
 #pragma once
 
+#include "base/settings.h"
 #include "board/board.h"
 #include "fabric/ring.h"
 #include "wire/client.h"
@@ -37,6 +38,10 @@ struct keel_engine;
 /* `owner` is what keel_group_owner and keel_request_owner return. */
 struct keel_engine *keel_engine_create(struct keel_board *board, int rank, struct keel_client *client,
                                        uint32_t epoch, void *owner);
+
+/* In a job of several nodes: open the net. From then on the engine meets the other ranks in every epoch. */
+int keel_engine_connect(struct keel_engine *engine, const struct keel_net_options *options,
+                        struct keel_error *err);
 
 /* Also frees the groups that are left. */
 void keel_engine_destroy(struct keel_engine *engine);

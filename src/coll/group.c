@@ -12,7 +12,7 @@
 /* Returns the caller's place in the list, or an error. */
 static int check_members(const struct keel_engine *engine, const int *ranks, int size, struct keel_error *err)
 {
-    int world = engine->board->world, self = engine->rank, place = -1;
+    int world = engine->board->world, self = engine->rank, place = -1, highest = -1;
     if (!ranks || size < 1 || size > world)
         return keel_fail(err, KEEL_EINVAL, "a group needs a list of 1 to %d ranks, not %d", world,
                          ranks ? size : 0);
@@ -20,9 +20,10 @@ static int check_members(const struct keel_engine *engine, const int *ranks, int
         if (ranks[i] < 0 || ranks[i] >= world)
             return keel_fail(err, KEEL_EINVAL, "a group cannot hold rank %d: the job has ranks 0 to %d",
                              ranks[i], world - 1);
-        for (int j = 0; j < i; j++)
+        for (int j = 0; ranks[i] <= highest && j < i; j++)
             if (ranks[j] == ranks[i])
                 return keel_fail(err, KEEL_EINVAL, "a group cannot hold rank %d twice", ranks[i]);
+        highest = KEEL_GREATER(highest, ranks[i]);
         if (ranks[i] == self)
             place = i;
     }
@@ -43,6 +44,10 @@ int keel_group_open(struct keel_engine *engine, const int *ranks, int size, uint
         return keel_fail_nomem(err);
     }
     group->lane = (struct keel_lane){.engine = engine, .advance = keel_group_advance, .awaited = ranks[rank]};
+    for (int i = 0; i < size; i++)
+        group->lane.spans |= !keel_board_page(engine->board, ranks[i]);
+    if (group->lane.spans)
+        group->lane.advance = keel_spanning_advance;
     group->rank = rank;
     group->size = size;
     group->key = XXH3_64bits_withSeed(ranks, list_size, ordinal);
@@ -59,8 +64,10 @@ int keel_group_open(struct keel_engine *engine, const int *ranks, int size, uint
 int keel_group_map(struct keel_group *group, struct keel_error *err)
 {
     struct keel_engine *engine = group->lane.engine;
-    if (group->segment.memory)
+    if (group->segment.memory || group->spanning)
         return KEEL_OK;
+    if (group->lane.spans)
+        return keel_spanning_open(group, err);
     return keel_segment_attach(&group->segment, engine->client, engine->epoch, group->key, group->size,
                                (size_t)group->size * keel_ring_size(group->capacity), err);
 }
@@ -79,6 +86,7 @@ void keel_group_unmap(struct keel_group *group, const struct keel_error *why)
         keel_pipe_close(group->pipes[i], why);
     free(group->pipes);
     group->pipes = NULL;
+    keel_spanning_close(group);
     keel_lane_fail(&group->lane, why);
     keel_segment_detach(&group->segment, group->lane.engine->client);
     group->next_round = group->free_below = 0;

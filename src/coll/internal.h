@@ -4,9 +4,19 @@
 #include <string.h>
 
 #include "coll/engine.h"
+#include "fabric/post.h"
 #include "fabric/segment.h"
 #include "fabric/stage.h"
 #include "kernels/kernels.h"
+
+/* What a lane across nodes has found out since it last moved. */
+struct keel_inquiry {
+    uint64_t serial;
+    int64_t looked_at, quiet, told; /* when; for how long by then; for how long when the agent was told */
+    uint8_t *findings;              /* by member; NULL until one is asked */
+    uint8_t last_finding;           /* of the awaited */
+    bool saw_exit;
+};
 
 /* A queue of requests that advance in order: a group's collectives, or one direction between two ranks. */
 struct keel_lane {
@@ -16,6 +26,9 @@ struct keel_lane {
     bool busy;
     int awaited;                             /* the world rank that the lane last could not go on without */
     bool (*advance)(struct keel_lane *lane); /* does what it can; returns whether anything moved */
+    bool spans;                              /* it uses the post */
+    bool needs_call; /* then: the awaited rank is not known to have called its counterpart */
+    struct keel_inquiry inquiry;
 };
 
 struct keel_engine {
@@ -31,6 +44,12 @@ struct keel_engine {
     uint32_t open_stamp; /* of a step that was begun and not closed, or KEEL_STAMP_BETWEEN */
     struct keel_group *groups;
     struct keel_lane *busy;
+    /* In a job of several nodes only: */
+    struct keel_post *post;
+    struct keel_namesake *namesakes;
+    uint64_t inquiries;
+    int sleepers;       /* threads that have armed the bell in a wait */
+    bool all_have_left; /* the loop, by its barrier */
 };
 
 struct keel_pipe;
@@ -48,7 +67,12 @@ struct keel_group {
     bool broken;              /* by a mismatch: the members' rounds no longer line up */
     const void **inputs;      /* room for a kernel's arguments */
     struct keel_pipe **pipes; /* made on first use: to each member, then from each */
-    int members[];            /* world ranks */
+    /* If it spans nodes, in place of the segment: */
+    struct keel_spanning *spanning; /* NULL until its first use in the epoch */
+    uint64_t name;                  /* then the same on all members, and no other group's */
+    uint64_t called;                /* collectives begun in the epoch */
+    struct keel_label *labels;      /* every member's, after a mismatch */
+    int members[];                  /* world ranks */
 };
 
 /* How a collective moves its data. In each round every member fills a slot, then reads the others'. */
@@ -85,9 +109,14 @@ struct keel_request {
 /* engine.c */
 void keel_lane_push(struct keel_lane *lane, struct keel_request *request);
 void keel_request_finish(struct keel_request *request, int status);
+void keel_lane_fail_requests(struct keel_lane *lane, const struct keel_error *why); /* while it advances */
 void keel_lane_fail(struct keel_lane *lane, const struct keel_error *why);
 bool keel_engine_progress(struct keel_engine *engine);
 void keel_engine_ring(struct keel_engine *engine, int world_rank);
+void keel_engine_tell_absent(struct keel_engine *engine, int world_rank);
+
+/* A transfer cannot be called back. To free a caller's buffer in mid-epoch, the post must stop. */
+void keel_engine_cut_off(struct keel_engine *engine);
 
 static inline uint64_t keel_closing(const struct keel_engine *engine, uint32_t stamp)
 {
@@ -97,6 +126,12 @@ static inline uint64_t keel_closing(const struct keel_engine *engine, uint32_t s
 static inline bool keel_has_closed(const struct keel_engine *engine, int world_rank, uint32_t stamp)
 {
     return keel_board_page(engine->board, world_rank)->closed == keel_closing(engine, stamp);
+}
+
+/* A rank that has left the loop in mid-step waits in vain too, once its peer has ended that step. */
+static inline uint32_t keel_watched_stamp(const struct keel_request *request)
+{
+    return request->label.stamp == KEEL_STAMP_EPILOGUE ? request->engine->open_stamp : request->label.stamp;
 }
 
 /* wait.c. Unlocks the engine while it pauses. Returns whether the request has ended. */
@@ -123,6 +158,20 @@ int keel_request_plan(struct keel_request *request, struct keel_error *err);
 /* rounds.c */
 bool keel_group_advance(struct keel_lane *lane);
 
+/* spanning.c */
+int keel_spanning_open(struct keel_group *group, struct keel_error *err);
+void keel_spanning_close(struct keel_group *group);
+bool keel_spanning_advance(struct keel_lane *lane);
+void keel_engine_forget_names(struct keel_engine *engine);
+
+/* inquiry.c. Attending answers the peers' questions. Inquiring asks them, after a look that found nothing. */
+void keel_engine_attend(struct keel_engine *engine);
+void keel_engine_inquire(struct keel_engine *engine, const struct keel_lane *waited_in);
+bool keel_inquiry_found_calling(const struct keel_lane *lane, int member);
+
+/* A lane that spans nodes says whether it has moved. Returns that. */
+bool keel_lane_note(struct keel_lane *lane, bool moved);
+
 /* The counts of an all-to-all-v are balances, which differ by design. */
 static inline bool keel_labels_match(const struct keel_label *a, const struct keel_label *b)
 {
@@ -130,8 +179,8 @@ static inline bool keel_labels_match(const struct keel_label *a, const struct ke
     return a->stamp == b->stamp && memcmp(&a->call, &b->call, size) == 0;
 }
 
-/* mismatch.c: the members' first labels differ. Sets the request's error and tells the agent. */
-void keel_group_mismatch(struct keel_group *group, struct keel_request *request);
+/* mismatch.c: the members' first labels differ. Tells the agent, and fails the group's collectives. */
+void keel_group_break(struct keel_group *group, struct keel_request *request);
 
 /* The request waits for members that have closed its stamp. Fails it, once it is clear who is to blame. */
 void keel_request_unmatched(struct keel_request *request, uint32_t stamp);
@@ -141,3 +190,4 @@ void keel_pipe_mismatch(struct keel_request *receive, const struct keel_label *s
 int keel_pipe_lane(struct keel_group *group, const struct keel_op *op, struct keel_lane **lane,
                    struct keel_error *err);
 void keel_pipe_close(struct keel_pipe *pipe, const struct keel_error *why);
+bool keel_pipe_is_busy(const struct keel_group *group, int peer, bool sending);

@@ -6,7 +6,6 @@
 
 #include "base/error.h"
 #include "base/majority.h"
-#include "base/settings.h"
 
 static void describe(const struct keel_label *label, bool with_place, char *text, size_t size)
 {
@@ -42,7 +41,7 @@ static void report(const struct keel_request *request, const int *culprits, int 
 
 static const struct keel_label *label_of(const struct keel_group *group, int rank)
 {
-    return &keel_group_slot(group, rank, 0)->label;
+    return group->labels ? &group->labels[rank] : &keel_group_slot(group, rank, 0)->label;
 }
 
 static bool same_label(const void *group, int a, int b)
@@ -72,7 +71,7 @@ static void blame_minority(struct keel_group *group, struct keel_request *reques
     free(culprits);
 }
 
-void keel_group_mismatch(struct keel_group *group, struct keel_request *request)
+static void explain_mismatch(struct keel_group *group, struct keel_request *request)
 {
     /* The others are still in the loop. They wait for this rank's end, which a recovery can follow. */
     for (int rank = 0; request->label.stamp == KEEL_STAMP_EPILOGUE && rank < group->size; rank++) {
@@ -85,14 +84,25 @@ void keel_group_mismatch(struct keel_group *group, struct keel_request *request)
     blame_minority(group, request);
 }
 
+void keel_group_break(struct keel_group *group, struct keel_request *request)
+{
+    explain_mismatch(group, request);
+    group->broken = true;
+    keel_request_finish(request, KEEL_EMISMATCH);
+    keel_lane_fail_requests(&group->lane, &request->error);
+}
+
 /* Blame those that called the collective, or those that did not, whichever are fewer; on a tie, all.
  * Returns how many, or 0 while some member may still do either. */
 static int find_unmatched_culprits(const struct keel_group *group, uint32_t stamp, int *culprits)
 {
     int calling = 0, count = 0;
     for (int rank = 0; rank < group->size; rank++) {
-        bool closed = keel_has_closed(group->lane.engine, group->members[rank], stamp);
-        culprits[rank] = keel_slot_holds(keel_group_slot(group, rank, 0), group->next_round);
+        /* Across nodes, the inquiry has found every member to have done the one or the other. */
+        bool closed = group->lane.spans || keel_has_closed(group->lane.engine, group->members[rank], stamp);
+        culprits[rank] = group->lane.spans
+                             ? keel_inquiry_found_calling(&group->lane, rank)
+                             : keel_slot_holds(keel_group_slot(group, rank, 0), group->next_round);
         if (!culprits[rank] && !closed)
             return 0;
         calling += culprits[rank];
@@ -107,10 +117,13 @@ void keel_request_unmatched(struct keel_request *request, uint32_t stamp)
 {
     struct keel_group *group = request->group;
     bool in_loop = request->label.stamp != KEEL_STAMP_EPILOGUE;
-    int culprits[KEEL_MAX_LOCAL_RANKS] = {group->members[group->rank], request->lane->awaited}, count = 2;
-    if (in_loop && request->lane == &group->lane &&
-        !(count = find_unmatched_culprits(group, stamp, culprits)))
+    int pair[] = {group->members[group->rank], request->lane->awaited}, count = 2;
+    int *culprits =
+        in_loop && request->lane == &group->lane ? malloc((size_t)group->size * sizeof *culprits) : NULL;
+    if (culprits && !(count = find_unmatched_culprits(group, stamp, culprits))) {
+        free(culprits);
         return;
+    }
     char call[200];
     describe(&request->lane->head->label, true, call, sizeof call);
     keel_error_set(&request->error, KEEL_EMISMATCH, "ranks disagree: rank %d called %s, but rank %d %s",
@@ -118,7 +131,8 @@ void keel_request_unmatched(struct keel_request *request, uint32_t stamp)
                    stamp == KEEL_STAMP_PROLOGUE ? "reached the loop without it"
                                                 : "ended its step without it");
     if (in_loop)
-        report(request, culprits, count);
+        report(request, culprits ? culprits : pair, count);
+    free(culprits);
     keel_group_unmap(group, &request->error);
     group->broken = true;
 }

@@ -1,5 +1,6 @@
-/* Sends and receives: one ring for each direction between two ranks of a group, made on first use. */
-#include "coll/internal.h"
+/* Sends and receives: one ring for each direction between two ranks of a group, made on first use.
+ * Between nodes the post carries them instead: a message's label, and then its data as a whole. */
+#include "coll/spanning.h"
 
 #include <stdlib.h>
 #include <xxhash.h>
@@ -25,6 +26,15 @@ struct keel_pipe {
     struct early_message *arriving;
     size_t moved;                /* bytes of the current message */
     struct early_message *early; /* complete, oldest first */
+
+    /* Between nodes: */
+    uint64_t tag;
+    enum { RESTING, MOVING_HEAD, MOVING_BODY } stage;
+    struct head {
+        struct keel_label label;
+        char data[256]; /* a message this short has no body */
+    } head;
+    struct keel_parcel head_parcel, body_parcel;
 };
 
 static struct keel_ring *ring_of(const struct keel_pipe *pipe)
@@ -168,6 +178,85 @@ static bool advance_receiving(struct keel_lane *lane)
     return moved;
 }
 
+static bool has_body(const struct keel_pipe *pipe, size_t size)
+{
+    return size > sizeof pipe->head.data;
+}
+
+/* These two take one step if they can. */
+static bool send_across(struct keel_pipe *pipe)
+{
+    struct keel_lane *lane = &pipe->lane;
+    struct keel_request *send = lane->head;
+    if (pipe->stage == RESTING) {
+        size_t carried = has_body(pipe, send->bytes) ? 0 : send->bytes;
+        pipe->head.label = send->label;
+        if (carried > 0)
+            memcpy(pipe->head.data, send->op.in, carried);
+        keel_post_send(lane->engine->post, lane->awaited, pipe->tag, &pipe->head,
+                       offsetof(struct head, data) + carried, &pipe->head_parcel);
+        if (has_body(pipe, send->bytes))
+            keel_post_send(lane->engine->post, lane->awaited, pipe->tag, send->op.in, send->bytes,
+                           &pipe->body_parcel);
+        pipe->stage = MOVING_BODY;
+        lane->needs_call = true;
+        return true;
+    }
+    if (!keel_parcel_arrived(&pipe->head_parcel) || !keel_parcel_arrived(&pipe->body_parcel))
+        return false;
+    pipe->stage = RESTING;
+    keel_request_finish(send, KEEL_OK);
+    return true;
+}
+
+static void receive_body(struct keel_pipe *pipe)
+{
+    char *data = pipe->receive ? pipe->receive->op.out : pipe->arriving->data;
+    size_t size = pipe->receive ? pipe->receive->bytes : pipe->arriving->size;
+    if (has_body(pipe, size))
+        keel_post_receive(pipe->lane.engine->post, pipe->lane.awaited, pipe->tag, data, size,
+                          &pipe->body_parcel);
+    else if (size > 0)
+        memcpy(data, pipe->head.data, size);
+    pipe->stage = MOVING_BODY;
+    pipe->lane.needs_call = false;
+}
+
+static bool receive_across(struct keel_pipe *pipe)
+{
+    struct keel_lane *lane = &pipe->lane;
+    if (deliver_early(pipe))
+        return true;
+    if (pipe->stage == RESTING) {
+        keel_post_receive(lane->engine->post, lane->awaited, pipe->tag, &pipe->head, sizeof pipe->head,
+                          &pipe->head_parcel);
+        pipe->stage = MOVING_HEAD;
+        lane->needs_call = true;
+    } else if (!keel_parcel_arrived(pipe->stage == MOVING_HEAD ? &pipe->head_parcel : &pipe->body_parcel)) {
+        return false;
+    } else if (pipe->stage == MOVING_BODY) {
+        pipe->stage = RESTING;
+        end_message(pipe);
+    } else if (begin_message(pipe, &pipe->head.label)) {
+        receive_body(pipe);
+    }
+    return true;
+}
+
+static bool advance_across(struct keel_lane *lane)
+{
+    struct keel_pipe *pipe = (struct keel_pipe *)lane;
+    struct keel_error why;
+    bool flowing = false, moved = false;
+    int rc = keel_post_progress(lane->engine->post, &flowing, &why);
+    while (rc == KEEL_OK && lane->head &&
+           (lane->head->op.kind == KEEL_CALL_SEND ? send_across(pipe) : receive_across(pipe)))
+        moved = true;
+    if (rc < 0)
+        keel_lane_fail_requests(lane, &why);
+    return keel_lane_note(lane, moved || rc < 0) || flowing;
+}
+
 static int open_pipe(struct keel_group *group, int peer, bool sending, struct keel_pipe **pipe_out,
                      struct keel_error *err)
 {
@@ -181,12 +270,18 @@ static int open_pipe(struct keel_group *group, int peer, bool sending, struct ke
                                     .advance = sending ? advance_sending : advance_receiving};
     struct keel_pipe *other_end = group->pipes[sending ? group->size + peer : peer];
     int rc = KEEL_OK;
-    if (peer == group->rank && other_end)
+    if (!keel_board_page(engine->board, group->members[peer])) {
+        rc = keel_group_map(group, err);
+        pipe->tag = group->name + KEEL_CHANNEL_PIPES;
+        pipe->lane.advance = advance_across;
+        pipe->lane.spans = true;
+    } else if (peer == group->rank && other_end) {
         pipe->segment.memory = other_end->segment.memory; /* with size 0: the other end unmaps it */
-    else
+    } else {
         rc = keel_segment_attach(&pipe->segment, engine->client, engine->epoch,
                                  XXH3_64bits_withSeed(ends, sizeof ends, group->key),
                                  peer == group->rank ? 1 : 2, keel_ring_size(KEEL_SLOT_CAPACITY), err);
+    }
     if (rc == KEEL_OK)
         *pipe_out = pipe;
     else
@@ -207,14 +302,25 @@ int keel_pipe_lane(struct keel_group *group, const struct keel_op *op, struct ke
     return rc;
 }
 
+bool keel_pipe_is_busy(const struct keel_group *group, int peer, bool sending)
+{
+    const struct keel_pipe *pipe = group->pipes ? group->pipes[sending ? peer : group->size + peer] : NULL;
+    return pipe && pipe->lane.head;
+}
+
 void keel_pipe_close(struct keel_pipe *pipe, const struct keel_error *why)
 {
     if (!pipe)
         return;
+    if (keel_parcel_pending(&pipe->body_parcel))
+        keel_engine_cut_off(pipe->lane.engine);
     keel_lane_fail(&pipe->lane, why);
     keel_segment_detach(&pipe->segment, pipe->lane.engine->client);
     for (struct early_message *message; (message = pipe->early); free(message))
         pipe->early = message->next;
     free(pipe->arriving);
-    free(pipe);
+    if (keel_parcel_pending(&pipe->head_parcel))
+        keel_post_bury(pipe->lane.engine->post, pipe);
+    else
+        free(pipe);
 }

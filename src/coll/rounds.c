@@ -4,7 +4,6 @@
  * touches any data. So all members see a disagreement, and none gets a result from it. */
 #include "coll/internal.h"
 
-#include "base/error.h"
 #include "board/bell.h"
 
 static void ring_members(struct keel_group *group)
@@ -86,15 +85,6 @@ static bool labels_agree(struct keel_group *group, struct keel_request *request)
     return !balanced || balance == 0;
 }
 
-static void break_group(struct keel_group *group, struct keel_request *request)
-{
-    keel_group_mismatch(group, request);
-    group->broken = true;
-    keel_request_finish(request, KEEL_EMISMATCH);
-    while (group->lane.head)
-        keel_request_finish(group->lane.head, keel_error_copy(&group->lane.head->error, &request->error));
-}
-
 static bool try_consume(struct keel_group *group, struct keel_request *request)
 {
     size_t round = request->consumed;
@@ -102,7 +92,7 @@ static bool try_consume(struct keel_group *group, struct keel_request *request)
         return false;
     if (round == 0) {
         if (!labels_agree(group, request)) {
-            break_group(group, request);
+            keel_group_break(group, request);
             return true;
         }
         /* Whoever begins a collective is done with all before it. */

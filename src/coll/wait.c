@@ -18,6 +18,7 @@ struct pace {
     int64_t sleep_from; /* 0 until the spinning is over */
     bool armed;
     uint32_t ticket;
+    int64_t longest_sleep; /* that the net allows */
 };
 
 static void relax(void)
@@ -54,10 +55,28 @@ static bool pause_once(struct keel_engine *engine, struct pace *pace, int64_t de
         pace->ticket = keel_bell_arm(&engine->page->bell);
         pace->armed = true;
     } else {
-        sleep_on_bell(engine, pace->ticket, deadline - now);
+        sleep_on_bell(engine, pace->ticket, KEEL_LESSER(deadline - now, pace->longest_sleep));
         pace->armed = false;
     }
     return true;
+}
+
+static int64_t longest_sleep(struct keel_engine *engine)
+{
+    return engine->post ? keel_post_rest(engine->post) : KEEL_NEVER;
+}
+
+static bool pause_unlocked(struct keel_engine *engine, struct pace *pace, int64_t deadline)
+{
+    bool sleeping = pace->armed;
+    if (sleeping)
+        pace->longest_sleep = longest_sleep(engine);
+    engine->sleepers += sleeping;
+    pthread_mutex_unlock(&engine->lock);
+    bool patient = pause_once(engine, pace, deadline);
+    pthread_mutex_lock(&engine->lock);
+    engine->sleepers -= sleeping;
+    return patient;
 }
 
 static bool seems_absent(const struct keel_page *page)
@@ -71,9 +90,7 @@ static void miss(struct keel_request *request, int peer)
     struct keel_engine *engine = request->engine;
     struct keel_page *page = keel_board_page(engine->board, peer);
     if (page->exited && !request->told_absent) {
-        struct keel_message notice = keel_message_of(KEEL_MSG_ABSENT, engine->epoch);
-        notice.header.peer = peer;
-        keel_client_tell(engine->client, &notice);
+        keel_engine_tell_absent(engine, peer);
         request->told_absent = true;
     } else if (!page->exited && engine->page->phase != KEEL_PHASE_LEAVING && !page->missed) {
         page->missed = true;
@@ -83,13 +100,12 @@ static void miss(struct keel_request *request, int peer)
 }
 
 /* Look for the peer's absence first and for its data second, since it publishes before it goes. */
-static bool progress_watching(struct keel_request *request)
+static bool progress_watching_page(struct keel_request *request)
 {
     struct keel_engine *engine = request->engine;
     int peer = request->lane->awaited;
     bool absent = seems_absent(keel_board_page(engine->board, peer));
-    /* A rank that has left the loop in mid-step waits in vain too, once its peer has ended that step. */
-    uint32_t stamp = request->label.stamp == KEEL_STAMP_EPILOGUE ? engine->open_stamp : request->label.stamp;
+    uint32_t stamp = keel_watched_stamp(request);
     bool closed = keel_has_closed(engine, peer, stamp);
     bool moved = keel_engine_progress(engine);
     if (moved || request->status != KEEL_PENDING || request->lane->awaited != peer)
@@ -99,6 +115,17 @@ static bool progress_watching(struct keel_request *request)
     else if (closed)
         keel_request_unmatched(request, stamp);
     return false;
+}
+
+static bool progress_watching(struct keel_request *request)
+{
+    struct keel_engine *engine = request->engine;
+    if (engine->post)
+        keel_engine_attend(engine);
+    bool moved = request->lane->spans ? keel_engine_progress(engine) : progress_watching_page(request);
+    if (engine->post && request->status == KEEL_PENDING)
+        keel_engine_inquire(engine, request->lane);
+    return moved;
 }
 
 bool keel_request_await(struct keel_request *request, int64_t deadline, const _Atomic bool *give_up)
@@ -111,9 +138,7 @@ bool keel_request_await(struct keel_request *request, int64_t deadline, const _A
             pace = (struct pace){0};
         if (request->status != KEEL_PENDING || (give_up && *give_up))
             break;
-        pthread_mutex_unlock(&engine->lock);
-        patient = pause_once(engine, &pace, deadline);
-        pthread_mutex_lock(&engine->lock);
+        patient = pause_unlocked(engine, &pace, deadline);
     }
     return request->status != KEEL_PENDING;
 }
@@ -127,9 +152,7 @@ void keel_engine_close_stamp(struct keel_engine *engine)
             pace = (struct pace){0};
         if (!engine->busy)
             break;
-        pthread_mutex_unlock(&engine->lock);
-        pause_once(engine, &pace, KEEL_NEVER);
-        pthread_mutex_lock(&engine->lock);
+        pause_unlocked(engine, &pace, KEEL_NEVER);
     }
     if (engine->stamp != KEEL_STAMP_BETWEEN)
         engine->page->closed = keel_closing(engine, engine->stamp);
@@ -143,7 +166,10 @@ int keel_engine_await(struct keel_engine *engine, bool (*done)(void *context), v
     for (;;) {
         uint32_t ticket = keel_bell_arm(&engine->page->bell);
         pthread_mutex_lock(&engine->lock);
+        if (engine->post)
+            keel_engine_attend(engine);
         keel_engine_progress(engine);
+        int64_t longest = longest_sleep(engine);
         pthread_mutex_unlock(&engine->lock);
         int rc = keel_engine_check(engine, err);
         if (rc != KEEL_OK || done(context))
@@ -151,6 +177,6 @@ int keel_engine_await(struct keel_engine *engine, bool (*done)(void *context), v
         int64_t left = deadline - keel_now();
         if (left <= 0)
             return KEEL_PENDING;
-        sleep_on_bell(engine, ticket, left);
+        sleep_on_bell(engine, ticket, KEEL_LESSER(left, longest));
     }
 }

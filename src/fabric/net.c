@@ -171,6 +171,18 @@ void keel_net_receive(struct keel_net *net, int peer, uint64_t tag, void *data, 
     unlock(net);
 }
 
+int keel_net_find_sender(struct keel_net *net, uint64_t tag)
+{
+    const struct keel_endpoint *end = &net->end;
+    int sender = -1;
+    pthread_mutex_lock(&net->lock);
+    for (int peer = 0; end->unexpected > 0 && sender < 0 && peer < end->count; peer++)
+        if (end->peers[peer] && keel_peer_find_unexpected(end->peers[peer], tag))
+            sender = peer;
+    pthread_mutex_unlock(&net->lock);
+    return sender;
+}
+
 static void reach(struct keel_net *net, struct keel_errand *errand, enum keel_net_op_kind kind,
                   struct keel_window_key key, size_t offset)
 {

@@ -55,6 +55,9 @@ void keel_net_send(struct keel_net *net, int peer, uint64_t tag, const void *dat
 void keel_net_receive(struct keel_net *net, int peer, uint64_t tag, void *data, size_t capacity,
                       struct keel_transfer *transfer);
 
+/* A peer whose message with this tag waits for its receive, or -1. No bell rings when one comes. */
+int keel_net_find_sender(struct keel_net *net, uint64_t tag);
+
 /* Let peers put to and get from this memory. Conceal it only when none is doing so. */
 int keel_net_expose(struct keel_net *net, void *memory, size_t size, struct keel_window **window,
                     struct keel_window_key *key, struct keel_error *err);

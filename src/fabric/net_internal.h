@@ -110,6 +110,7 @@ struct keel_endpoint {
     struct keel_peer **peers; /* NULL until they are set; each NULL until it is used */
     int count, self;
     uint64_t pieces;
+    size_t unexpected; /* messages, of all peers */
     struct keel_backlog receives;
     LIST_HEAD(, keel_backlog) stalled;
     LIST_HEAD(, keel_errand) pending;
@@ -174,6 +175,7 @@ int64_t keel_net_next_retry(const struct keel_net *net);
 
 /* net_messages.c */
 void keel_errand_send(struct keel_net *net, struct keel_errand *errand);
+struct keel_arrival *keel_peer_find_unexpected(const struct keel_peer *peer, uint64_t tag);
 void keel_errand_receive(struct keel_net *net, struct keel_errand *errand);
 void keel_packet_take(struct keel_net *net, const struct keel_packet *packet, size_t size);
 void keel_piece_grant(struct keel_net *net, const struct keel_net_op *piece);

@@ -113,17 +113,24 @@ static void match(struct keel_net *net, struct keel_errand *errand, const struct
     keel_errand_end(net, errand, errand->outcome);
 }
 
+struct keel_arrival *keel_peer_find_unexpected(const struct keel_peer *peer, uint64_t tag)
+{
+    struct keel_arrival *arrival = TAILQ_FIRST(&peer->unexpected);
+    while (arrival && arrival->packet.tag != tag)
+        arrival = TAILQ_NEXT(arrival, link);
+    return arrival;
+}
+
 void keel_errand_receive(struct keel_net *net, struct keel_errand *errand)
 {
     struct keel_peer *peer = errand->peer;
-    struct keel_arrival *arrival = TAILQ_FIRST(&peer->unexpected);
-    while (arrival && arrival->packet.tag != errand->tag)
-        arrival = TAILQ_NEXT(arrival, link);
+    struct keel_arrival *arrival = keel_peer_find_unexpected(peer, errand->tag);
     if (!arrival) {
         TAILQ_INSERT_TAIL(&peer->receives, errand, waiting);
         return;
     }
     TAILQ_REMOVE(&peer->unexpected, arrival, link);
+    net->end.unexpected--;
     match(net, errand, &arrival->packet);
     free(arrival);
 }
@@ -155,6 +162,7 @@ static void take_in_turn(struct keel_net *net, struct keel_peer *peer, const str
         if (!arrival)
             return;
         TAILQ_INSERT_TAIL(&peer->unexpected, arrival, link);
+        net->end.unexpected++;
     }
     peer->packets_in++;
 }

@@ -144,6 +144,8 @@ static int set_up(struct keel_job *job, struct keel_error *err)
     int rc = address && *address ? join_agent(job, address, err) : join_alone(job, err);
     if (rc != KEEL_OK || (rc = open_log(job, err)) != KEEL_OK || (rc = open_groups(job, err)) != KEEL_OK)
         return rc;
+    if (job->board->nodes > 1 && (rc = keel_engine_connect(job->engine, &job->config.net, err)) != KEEL_OK)
+        return rc;
     job->snapshots = (struct keel_snapshots){.client = job->client, .board = job->board, .rank = job->rank};
     job->page->phase = KEEL_PHASE_PROLOGUE;
     keel_log(KEEL_INFO, "joined a job of %d ranks%s", job->board->world,

@@ -23,5 +23,5 @@ static bool runs_here(void)
     return __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
 }
 
-const struct keel_variant keel_variant_avx2 = {"avx2", runs_here, {KEEL_EACH_KERNEL(KEEL_KERNEL_ENTRY)}};
+const struct keel_variant keel_variant_avx2 = {"avx2", runs_here, KEEL_VARIANT_TABLES};
 #endif

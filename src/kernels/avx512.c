@@ -21,5 +21,5 @@ static bool runs_here(void)
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
 
-const struct keel_variant keel_variant_avx512 = {"avx512", runs_here, {KEEL_EACH_KERNEL(KEEL_KERNEL_ENTRY)}};
+const struct keel_variant keel_variant_avx512 = {"avx512", runs_here, KEEL_VARIANT_TABLES};
 #endif

@@ -14,6 +14,21 @@ typedef void keel_kernel(void *out, const void *const *in, int inputs, size_t co
  * Cheap enough to call for every operation. */
 keel_kernel *keel_kernel_find(enum keel_type type, enum keel_reduction reduction);
 
+/* Converts count elements, after dividing each by `divisor` if it ends an average. out may equal in where
+ * the elements keep their size. */
+typedef void keel_conversion(void *out, const void *in, size_t count, int divisor);
+
+/* A reduction taken apart, for when subtrees are reduced in different places: widen the inputs, combine
+ * them subtree by subtree, and finish once. That gives the bits of the one kernel over all inputs. */
+struct keel_stages {
+    size_t widening;                 /* how many times larger an element of a partial result is */
+    keel_conversion *widen, *finish; /* NULL where there is nothing to do */
+    keel_kernel *combine;
+};
+
+/* For a type and reduction that have a kernel. */
+struct keel_stages keel_stages_find(enum keel_type type, enum keel_reduction reduction);
+
 /* These take valid values only. Names are lower case: "float32", "sum". */
 size_t keel_type_size(enum keel_type type);
 const char *keel_type_name(enum keel_type type);

@@ -15,5 +15,5 @@ STEP half_lanes narrow_float16(float32_lanes numbers)
     return (half_lanes)vcvt_f16_f32((float32x4_t)numbers);
 }
 
-const struct keel_variant keel_variant_neon = {"neon", NULL, {KEEL_EACH_KERNEL(KEEL_KERNEL_ENTRY)}};
+const struct keel_variant keel_variant_neon = {"neon", NULL, KEEL_VARIANT_TABLES};
 #endif

@@ -148,4 +148,17 @@ INTEGER(uint64, uint64_t)
 
 KEEL_EACH_KERNEL(KERNEL)
 
-const struct keel_variant keel_variant_scalar = {"scalar", NULL, {KEEL_EACH_KERNEL(KEEL_KERNEL_ENTRY)}};
+#define CONVERSION(name, TYPE, stage, from, to, divide)                                                      \
+    void keel_scalar_##name(void *out, const void *in, size_t count, int divisor)                            \
+    {                                                                                                        \
+        convert((struct recipe){stride_##from, load_##from, NULL, divide, store_##to}, out, stride_##to, in, \
+                count, divisor);                                                                             \
+    }                                                                                                        \
+    static void name##_conversion(void *out, const void *in, size_t count, int divisor)                      \
+    {                                                                                                        \
+        keel_scalar_##name(out, in, count, divisor);                                                         \
+    }
+
+KEEL_EACH_CONVERSION(CONVERSION)
+
+const struct keel_variant keel_variant_scalar = {"scalar", NULL, KEEL_VARIANT_TABLES};

@@ -119,3 +119,11 @@ LOOP void reduce_directly(struct recipe recipe, char *out, const void *const *in
     else
         reduce_in_blocks(recipe, out, in, inputs, from, to);
 }
+
+/* The recipe loads from `in`, whose stride is its own, and stores to `out`. */
+LOOP void convert(struct recipe recipe, char *out, size_t out_stride, const char *in, size_t steps,
+                  int divisor)
+{
+    for (size_t step = 0; step < steps; step++)
+        finish(recipe, out + step * out_stride, recipe.load(in + step * recipe.stride), divisor);
+}

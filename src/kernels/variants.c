@@ -59,7 +59,19 @@ keel_kernel *keel_variant_find(const struct keel_variant *variant, enum keel_typ
     return kernel ? kernel : variant->kernels[unsigned_form(type)][reduction];
 }
 
-keel_kernel *keel_kernel_find(enum keel_type type, enum keel_reduction reduction)
+struct keel_stages keel_variant_stages(const struct keel_variant *variant, enum keel_type type,
+                                       enum keel_reduction reduction)
+{
+    keel_conversion *const *conversions = variant->conversions[type];
+    bool half = conversions[KEEL_WIDEN], average = reduction == KEEL_AVERAGE;
+    return (struct keel_stages){
+        .widening = half ? 2 : 1,
+        .widen = conversions[KEEL_WIDEN],
+        .finish = conversions[average ? KEEL_DIVIDE : KEEL_NARROW],
+        .combine = keel_variant_find(variant, half ? KEEL_FLOAT32 : type, average ? KEEL_SUM : reduction)};
+}
+
+static const struct keel_variant *fastest_variant(void)
 {
     /* Asking the processor takes microseconds in a virtual machine. Threads that race get the same answer. */
     static const struct keel_variant *_Atomic fastest;
@@ -68,5 +80,15 @@ keel_kernel *keel_kernel_find(enum keel_type type, enum keel_reduction reduction
         variant = keel_variant_at(0);
         atomic_store_explicit(&fastest, variant, memory_order_relaxed);
     }
-    return keel_variant_find(variant, type, reduction);
+    return variant;
+}
+
+keel_kernel *keel_kernel_find(enum keel_type type, enum keel_reduction reduction)
+{
+    return keel_variant_find(fastest_variant(), type, reduction);
+}
+
+struct keel_stages keel_stages_find(enum keel_type type, enum keel_reduction reduction)
+{
+    return keel_variant_stages(fastest_variant(), type, reduction);
 }

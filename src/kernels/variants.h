@@ -46,6 +46,34 @@
     void keel_scalar_##name(void *out, const void *const *in, int inputs, size_t from, size_t to);
 KEEL_EACH_KERNEL(KEEL_DECLARE_SCALAR)
 
+/* X(name, TYPE, stage, from, to, divide) for each conversion. */
+#define KEEL_EACH_CONVERSION(X)                                                                              \
+    KEEL_HALF_CONVERSIONS(X, float16, KEEL_FLOAT16)                                                          \
+    KEEL_HALF_CONVERSIONS(X, bfloat16, KEEL_BFLOAT16)                                                        \
+    KEEL_DIVISION(X, float32, KEEL_FLOAT32, float32)                                                         \
+    KEEL_DIVISION(X, float64, KEEL_FLOAT64, float64)                                                         \
+    KEEL_INTEGER_DIVISIONS(X, int8, KEEL_INT8, KEEL_UINT8)                                                   \
+    KEEL_INTEGER_DIVISIONS(X, int16, KEEL_INT16, KEEL_UINT16)                                                \
+    KEEL_INTEGER_DIVISIONS(X, int32, KEEL_INT32, KEEL_UINT32)                                                \
+    KEEL_INTEGER_DIVISIONS(X, int64, KEEL_INT64, KEEL_UINT64)
+
+#define KEEL_HALF_CONVERSIONS(X, type, TYPE)                                                                 \
+    X(widening_##type, TYPE, KEEL_WIDEN, type, float32, NULL)                                                \
+    X(narrowing_##type, TYPE, KEEL_NARROW, float32, type, NULL)                                              \
+    KEEL_DIVISION(X, type, TYPE, float32)
+
+#define KEEL_INTEGER_DIVISIONS(X, type, SIGNED, UNSIGNED)                                                    \
+    KEEL_DIVISION(X, type, SIGNED, type)                                                                     \
+    KEEL_DIVISION(X, u##type, UNSIGNED, u##type)
+
+#define KEEL_DIVISION(X, type, TYPE, family)                                                                 \
+    X(dividing_##type, TYPE, KEEL_DIVIDE, family, type, divide_##family)
+
+enum { KEEL_WIDEN, KEEL_NARROW, KEEL_DIVIDE, KEEL_CONVERSIONS };
+
+#define KEEL_DECLARE_CONVERSION(name, ...) keel_conversion keel_scalar_##name;
+KEEL_EACH_CONVERSION(KEEL_DECLARE_CONVERSION)
+
 #define KEEL_FLOAT32_NAN UINT32_C(0x7fc00000)
 #define KEEL_FLOAT64_NAN UINT64_C(0x7ff8000000000000)
 
@@ -53,9 +81,16 @@ struct keel_variant {
     const char *name;
     bool (*runs_here)(void); /* NULL if every processor of the architecture runs it */
     keel_kernel *kernels[KEEL_TYPE_COUNT][KEEL_REDUCTION_COUNT];
+    keel_conversion *conversions[KEEL_TYPE_COUNT][KEEL_CONVERSIONS];
 };
 
 #define KEEL_KERNEL_ENTRY(name, TYPE, REDUCTION, ...) [TYPE][REDUCTION] = name##_kernel,
+#define KEEL_CONVERSION_ENTRY(name, TYPE, stage, ...) [TYPE][stage] = name##_conversion,
+#define KEEL_VARIANT_TABLES                                                                                  \
+    {KEEL_EACH_KERNEL(KEEL_KERNEL_ENTRY)},                                                                   \
+    {                                                                                                        \
+        KEEL_EACH_CONVERSION(KEEL_CONVERSION_ENTRY)                                                          \
+    }
 
 extern const struct keel_variant keel_variant_scalar, keel_variant_avx2, keel_variant_avx512,
     keel_variant_neon;
@@ -63,6 +98,8 @@ extern const struct keel_variant keel_variant_scalar, keel_variant_avx2, keel_va
 /* The variants that this processor runs, fastest first, then NULL. */
 const struct keel_variant *keel_variant_at(int index);
 
-/* As keel_kernel_find, in the given variant. */
+/* As keel_kernel_find and keel_stages_find, in the given variant. */
 keel_kernel *keel_variant_find(const struct keel_variant *variant, enum keel_type type,
                                enum keel_reduction reduction);
+struct keel_stages keel_variant_stages(const struct keel_variant *variant, enum keel_type type,
+                                       enum keel_reduction reduction);

@@ -142,3 +142,15 @@ INTEGER(uint64, uint64_lanes)
     }
 
 KEEL_EACH_KERNEL(KERNEL)
+
+#define CONVERSION(name, TYPE, stage, from, to, divide)                                                      \
+    static TARGET void name##_conversion(void *out, const void *in, size_t count, int divisor)               \
+    {                                                                                                        \
+        size_t steps = count * size_##from / stride_##from;                                                  \
+        convert((struct recipe){stride_##from, load_##from, NULL, divide, store_##to}, out, stride_##to, in, \
+                steps, divisor);                                                                             \
+        keel_scalar_##name((char *)out + steps * stride_##to, (const char *)in + steps * stride_##from,      \
+                           count - steps * stride_##from / size_##from, divisor);                            \
+    }
+
+KEEL_EACH_CONVERSION(CONVERSION)
