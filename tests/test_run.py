@@ -91,7 +91,7 @@ def test_events_of_a_job_that_recovers(start):
     _, started, running, fault, _, recovered, finished = events
     host = socket.gethostname()
     assert (started, running, finished) == (
-        {"rank": 1, "pid": victim, "host": host},
+        {"rank": 1, "pid": victim, "host": host, "node": 0},
         {"step": 0},
         {"status": 1},
     )

@@ -58,14 +58,21 @@ static void fill_standard_descriptors(void)
     keel_close(&fd);
 }
 
+uint64_t keel_random_id(void)
+{
+    uint64_t id;
+    if (getrandom(&id, sizeof id, GRND_NONBLOCK) != sizeof id)
+        id = (uint64_t)keel_now() << 22 ^ (uint64_t)getpid();
+    return id | (uint64_t)1 << 63;
+}
+
+/* The name holds if this agent founds the job, or never joins one. */
 static void name_job(struct keel_agent *agent)
 {
     char date[24];
     struct tm local;
     time_t now = time(NULL);
-    uint32_t unique;
-    if (getrandom(&unique, sizeof unique, GRND_NONBLOCK) != sizeof unique)
-        unique = (uint32_t)keel_now() ^ (uint32_t)getpid();
+    uint32_t unique = (uint32_t)keel_random_id();
     strftime(date, sizeof date, "%Y%m%d-%H%M%S", localtime_r(&now, &local));
     snprintf(agent->job_id, sizeof agent->job_id, "%s-%08x", date, unique);
     snprintf(agent->socket_name, sizeof agent->socket_name, "keel-%s", agent->job_id);
@@ -73,7 +80,24 @@ static void name_job(struct keel_agent *agent)
         strcpy(agent->host, "localhost");
 }
 
-/* Everything that the user's command line can get wrong. */
+/* Agents of one job may share a host. */
+int keel_agent_open_job_dir(struct keel_agent *agent, struct keel_error *err)
+{
+    const struct keel_config *config = agent->config;
+    char node[32] = "";
+    if (config->nnodes > 1)
+        snprintf(node, sizeof node, "/node-%d", (int)config->node_rank);
+    free(agent->job_dir_path);
+    keel_close(&agent->job_dir);
+    if (asprintf(&agent->job_dir_path, "%s/%s/%s%s", config->log.dir, agent->job_id, agent->host, node) < 0) {
+        agent->job_dir_path = NULL;
+        return keel_fail_nomem(err);
+    }
+    int rc = keel_log_dir_open(agent->job_dir_path, &agent->job_dir, err);
+    return rc == KEEL_OK ? keel_events_keep_in(agent->events, agent->job_dir, err) : rc;
+}
+
+/* Everything that the user's command line can get wrong, as far as that shows without other nodes. */
 static int check_usage(struct keel_agent *agent, char **words, struct keel_error *err)
 {
     const struct keel_config *config = agent->config;
@@ -81,14 +105,10 @@ static int check_usage(struct keel_agent *agent, char **words, struct keel_error
     if (rc != KEEL_OK || (rc = keel_log_dir_open(config->log.dir, &top, err)) != KEEL_OK)
         return rc;
     keel_close(&top);
-    if (asprintf(&agent->job_dir_path, "%s/%s/%s", config->log.dir, agent->job_id, agent->host) < 0) {
-        agent->job_dir_path = NULL;
-        return keel_fail_nomem(err);
-    }
     if ((rc = keel_log_open(&config->log, "agent", err)) != KEEL_OK ||
-        (rc = keel_log_dir_open(agent->job_dir_path, &agent->job_dir, err)) != KEEL_OK)
+        (rc = keel_events_open(agent->job_id, config->events, &agent->events, err)) != KEEL_OK)
         return rc;
-    return keel_events_open(agent->job_id, agent->job_dir, config->events, &agent->events, err);
+    return config->nnodes == 1 ? keel_agent_open_job_dir(agent, err) : KEEL_OK;
 }
 
 static int open_event_loop(struct keel_agent *agent, struct keel_error *err)
@@ -110,7 +130,8 @@ static int open_event_loop(struct keel_agent *agent, struct keel_error *err)
         {&agent->signals, agent->signal_fd, keel_signals_on_signal},
         {&agent->accepting, agent->listener, keel_connections_on_accept},
         {&agent->deaths, agent->death_pipe[0], keel_deaths_on_mutex},
-        {&agent->recovery_timer, -1, keel_decide_on_timer},
+        {&agent->cluster_timer, -1, keel_membership_on_timer},
+        {&agent->fence_timer, -1, keel_meetings_on_timer},
         {&agent->bystander_timer, -1, keel_deaths_on_bystander_timer},
         {&agent->kill_timer, -1, keel_ending_on_timer},
     };
@@ -126,37 +147,48 @@ static int open_event_loop(struct keel_agent *agent, struct keel_error *err)
 
 static int set_up(struct keel_agent *agent, struct keel_error *err)
 {
-    const struct keel_config *config = agent->config;
-    struct keel_policy policy = keel_agent_policy(agent);
     getrlimit(RLIMIT_NOFILE, &agent->file_limit);
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){agent->file_limit.rlim_max, agent->file_limit.rlim_max});
     prctl(PR_SET_CHILD_SUBREAPER, 1);
-    if (!(agent->ranks = calloc((size_t)agent->size, sizeof *agent->ranks)) ||
-        !(agent->recovery = keel_recovery_create(agent->size, policy)) ||
-        !(agent->store = keel_store_create()))
+    if (!(agent->store = keel_store_create()))
         return keel_fail_nomem(err);
-    for (int rank = 0; rank < agent->size; rank++)
-        agent->ranks[rank].finished = KEEL_NO_PIPES;
     int rc = keel_signals_catch(agent, err);
-    if (rc != KEEL_OK || (rc = keel_environment_set_up(agent, err)) != KEEL_OK ||
-        (rc = keel_memory_create(agent->size, config->memory_limit, &agent->memory, err)) != KEEL_OK ||
-        (rc = keel_socket_listen(agent->socket_name, &agent->listener, err)) != KEEL_OK ||
+    if (rc != KEEL_OK || (rc = keel_socket_listen(agent->socket_name, &agent->listener, err)) != KEEL_OK ||
         (rc = open_event_loop(agent, err)) != KEEL_OK)
         return rc;
-    agent->board = keel_memory_board(agent->memory);
-    return keel_output_start(agent->size, &agent->output, err);
+    /* A node may come to hold any place, with any number of ranks. */
+    return keel_output_start(agent->config->nnodes > 1 ? KEEL_MAX_LOCAL_RANKS : (int)agent->config->nproc,
+                             &agent->output, err);
+}
+
+/* Go on with whatever has waited for a process to end. Returns false once the agent's work is over. */
+static bool between_events(struct keel_agent *agent)
+{
+    keel_ranks_tidy(agent);
+    if (agent->rejoining && !agent->processes && !agent->ending) {
+        keel_place_drop(agent);
+        keel_cluster_destroy(agent->cluster);
+        agent->cluster = NULL;
+        agent->rejoining = false;
+    }
+    if (!agent->cluster && agent->health != KEEL_CHECKING && !agent->ending)
+        keel_membership_join(agent);
+    keel_ranks_start_due(agent);
+    keel_ranks_tidy(agent);
+    keel_courier_start_if_due(agent);
+    return !keel_ending_is_over(agent);
 }
 
 static void supervise(struct keel_agent *agent)
 {
-    keel_log(KEEL_INFO, "job %s starts %d ranks of %s", agent->job_id, agent->size, agent->command.program);
     struct keel_inherited inherited = keel_leftovers_inherited();
-    keel_spare_start(agent);
-    keel_ranks_start(agent);
-    while (keel_ranks_tidy(agent) && event_base_loop(agent->base, EVLOOP_ONCE) == 0 &&
-           !event_base_got_break(agent->base))
+    keel_hooks_check_health(agent);
+    while (between_events(agent) && event_base_loop(agent->base, EVLOOP_ONCE) == 0)
         continue;
     keel_spare_stop(agent);
+    keel_courier_stop(agent);
+    keel_hooks_stop(agent);
+    keel_peers_close(agent->peers);
     keel_output_await_ends(agent->output, 200 * KEEL_MS);
     keel_leftovers_sweep(&inherited, KEEL_TIME_TO_DIE);
 }
@@ -171,8 +203,9 @@ static void show_last_output(struct keel_agent *agent, int rank)
         start--;
     if (!tail[start])
         return;
-    keel_agent_say(agent, KEEL_INFO, "the last output of rank %d, from %s/rank-%d.%d.log:", rank,
-                   agent->job_dir_path, rank, agent->ranks[rank].starts - 1);
+    int world_rank = agent->board->first_rank + rank;
+    keel_agent_say(agent, KEEL_INFO, "the last output of rank %d, from %s/rank-%d.%d.log:", world_rank,
+                   agent->job_dir_path, world_rank, agent->ranks[rank].starts - 1);
     for (char *rest = tail + start, *line; (line = strsep(&rest, "\n")) && (rest || *line);) {
         snprintf(quoted, sizeof quoted, "  | %s\n", line);
         keel_output_say(agent->output, quoted);
@@ -181,9 +214,11 @@ static void show_last_output(struct keel_agent *agent, int rank)
 
 static void tear_down(struct keel_agent *agent)
 {
-    struct event *events[] = {agent->signals,        agent->accepting,       agent->deaths,
-                              agent->recovery_timer, agent->bystander_timer, agent->kill_timer};
+    struct event *events[] = {agent->signals,       agent->accepting,   agent->deaths,
+                              agent->cluster_timer, agent->fence_timer, agent->bystander_timer,
+                              agent->kill_timer};
     keel_connections_close_all(agent);
+    keel_place_drop(agent);
     for (size_t i = 0; i < KEEL_COUNT_OF(events); i++)
         if (events[i])
             event_free(events[i]);
@@ -194,12 +229,10 @@ static void tear_down(struct keel_agent *agent)
     keel_close(&agent->listener);
     keel_close(&agent->signal_fd);
     keel_close(&agent->job_dir);
-    keel_memory_destroy(agent->memory);
     keel_store_destroy(agent->store);
-    keel_recovery_destroy(agent->recovery);
+    keel_cluster_destroy(agent->cluster);
     keel_events_close(agent->events);
     keel_command_free(&agent->command);
-    free(agent->ranks);
     free(agent->job_dir_path);
     keel_log_close();
     /* Nothing is left to clean up, so a signal may end the wait for a slow reader. */
@@ -211,7 +244,6 @@ int keel_agent_run(struct keel_config *config, char **command, char **failed_log
 {
     struct keel_error err;
     struct keel_agent agent = {.config = config,
-                               .size = (int)config->nproc,
                                .job_dir = -1,
                                .signal_fd = -1,
                                .listener = -1,
@@ -223,6 +255,9 @@ int keel_agent_run(struct keel_config *config, char **command, char **failed_log
         agent.exit_status = KEEL_EXIT_USAGE;
     else if (set_up(&agent, &err) != KEEL_OK)
         agent.exit_status = KEEL_EXIT_FAILED;
+    else if (config->nnodes > 1 && keel_peers_open(&agent, &err) != KEEL_OK)
+        agent.exit_status = KEEL_EXIT_USAGE;
+    unsetenv(KEEL_TOKEN_VARIABLE);
     if (agent.exit_status)
         keel_agent_give_up(&agent, "%s", err.text);
     else
@@ -234,7 +269,8 @@ int keel_agent_run(struct keel_config *config, char **command, char **failed_log
     if (agent.events)
         keel_events_write(agent.events, "finished", json_pack("{s:i}", "status", agent.exit_status));
     keel_log(KEEL_INFO, "job %s ends with status %d", agent.job_id, agent.exit_status);
-    *failed_logs = agent.culprit >= 0 && agent.exit_status ? strdup(agent.job_dir_path) : NULL;
+    *failed_logs =
+        agent.culprit >= 0 && agent.exit_status && agent.job_dir_path ? strdup(agent.job_dir_path) : NULL;
     tear_down(&agent);
     return agent.exit_status;
 }

@@ -17,6 +17,8 @@ void keel_connection_close(struct keel_connection *connection)
     *link = connection->next;
     if (connection->process)
         connection->process->connection = NULL;
+    if (connection->agent->courier.connection == connection)
+        connection->agent->courier.connection = NULL;
     if (connection->readable)
         event_free(connection->readable);
     close(connection->socket);
@@ -27,6 +29,14 @@ void keel_connections_close_all(struct keel_agent *agent)
 {
     while (agent->connections)
         keel_connection_close(agent->connections);
+}
+
+struct keel_connection *keel_connection_by_serial(const struct keel_agent *agent, uint64_t serial)
+{
+    struct keel_connection *connection = agent->connections;
+    while (connection && connection->serial != serial)
+        connection = connection->next;
+    return connection;
 }
 
 /* Returns whether anything happened. If so, any connection may have been closed, this one too. */
@@ -49,13 +59,19 @@ static bool serve_one(struct keel_connection *connection)
     return true;
 }
 
+/* A process that is alive could keep its socket busy for ever; one that is dead has said little. */
+static void drain(struct keel_connection *const *holder)
+{
+    enum { MOST_MESSAGES = 512 };
+    for (int served = 0; served < MOST_MESSAGES && *holder && serve_one(*holder);)
+        served++;
+}
+
 void keel_connections_drain(struct keel_agent *agent)
 {
-    /* A rank that is alive could keep its socket busy for ever; one that is dead has said little. */
-    enum { MOST_MESSAGES = 512 };
     for (struct keel_process *process = agent->processes; process; process = process->next)
-        for (int served = 0; served < MOST_MESSAGES && process->connection && serve_one(process->connection);)
-            served++;
+        drain(&process->connection);
+    drain(&agent->courier.connection);
 }
 
 static void on_readable(evutil_socket_t fd, short what, void *context)
@@ -64,11 +80,14 @@ static void on_readable(evutil_socket_t fd, short what, void *context)
     struct keel_connection *connection = context;
     struct keel_agent *agent = connection->agent;
     /* A new process may have been born, or may follow one that has left, in a message not yet read. */
-    if (!connection->process) {
+    if (!connection->process && connection != agent->courier.connection) {
+        uint64_t serial = connection->serial;
         keel_spare_listen(agent);
         keel_connections_drain(agent);
+        connection = keel_connection_by_serial(agent, serial);
     }
-    serve_one(connection);
+    if (connection)
+        serve_one(connection);
 }
 
 static void admit(struct keel_agent *agent, int socket, pid_t pid)
@@ -78,8 +97,11 @@ static void admit(struct keel_agent *agent, int socket, pid_t pid)
         close(socket);
         return;
     }
-    *connection =
-        (struct keel_connection){.next = agent->connections, .agent = agent, .socket = socket, .pid = pid};
+    *connection = (struct keel_connection){.next = agent->connections,
+                                           .agent = agent,
+                                           .socket = socket,
+                                           .pid = pid,
+                                           .serial = ++agent->last_connection};
     agent->connections = connection;
     connection->readable = event_new(agent->base, socket, EV_READ | EV_PERSIST, on_readable, connection);
     if (!connection->readable || event_add(connection->readable, NULL) < 0)

@@ -110,7 +110,7 @@ static void release_bystanders(struct keel_agent *agent)
                 first = process;
         if (!first)
             return;
-        keel_decide_death(agent, first);
+        keel_report_death(agent, first);
     }
 }
 
@@ -133,7 +133,7 @@ static void on_end(struct keel_agent *agent, struct keel_process *process, int s
     if (process->retired)
         return;
     if (!may_be_bystander(agent, process)) {
-        keel_decide_death(agent, process);
+        keel_report_death(agent, process);
     } else {
         process->bystander = keel_now();
         if (!evtimer_pending(agent->bystander_timer, NULL))
@@ -170,7 +170,7 @@ static struct keel_process *process_by_pid(const struct keel_agent *agent, pid_t
 
 static void kill_leftovers(const struct keel_agent *agent, const struct keel_process *process)
 {
-    char variables[512];
+    char variables[KEEL_VARIABLES_SIZE];
     keel_environment_of(agent, process, variables);
     keel_leftovers_kill_rank(process->pid, variables);
 }
@@ -191,6 +191,10 @@ static bool reap_one(struct keel_agent *agent, idtype_t which, pid_t pid)
     if (process) {
         process->reaped = true;
         on_end(agent, process, status);
+    } else if (child.si_pid == agent->courier.process.pid) {
+        keel_courier_on_end(agent, status);
+    } else {
+        keel_hooks_on_end(agent, child.si_pid, status);
     }
     return true;
 }

@@ -4,10 +4,13 @@
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "base/text.h"
 
 #define TIME_TO_FAIL (3 * KEEL_SECOND)
+/* A signal that a spare node gets has most likely gone to the others too. */
+#define TIME_TO_HEAR KEEL_SECOND
 
 void keel_agent_give_up(struct keel_agent *agent, const char *format, ...)
 {
@@ -23,7 +26,6 @@ static void kill_ranks(struct keel_agent *agent)
 {
     agent->ending = KEEL_KILLED;
     keel_ranks_retire(agent);
-    keel_timer_set(agent->kill_timer, KEEL_TIME_TO_DIE);
 }
 
 /* A stopped rank could not act on the signal. */
@@ -35,12 +37,11 @@ static void signal_ranks(struct keel_agent *agent, int signal)
     keel_timer_set(agent->kill_timer, agent->config->shutdown_timeout_ns);
 }
 
-void keel_agent_end(struct keel_agent *agent, int status, int signal)
+static void end_ranks(struct keel_agent *agent, int status, int signal)
 {
     if (!agent->ending) {
         agent->ending = KEEL_LINGERING;
         agent->exit_status = status;
-        keel_decide(agent, (struct keel_event){.type = KEEL_EV_END});
         keel_spare_listen(agent);
         keel_spare_stop(agent);
         for (struct keel_process *process = agent->processes; process; process = process->next)
@@ -54,8 +55,74 @@ void keel_agent_end(struct keel_agent *agent, int status, int signal)
     else
         keel_timer_set(agent->kill_timer, TIME_TO_FAIL);
     /* Ranks that were only asked to stop may need their collectives to do so in good order. */
-    if (signal && status != KEEL_EXIT_FINISHED)
+    if (signal && status != KEEL_EXIT_FINISHED && agent->board)
         keel_board_end(agent->board);
+}
+
+/* The ranks here do not wait for the job to agree: it may be out of reach. */
+void keel_agent_end(struct keel_agent *agent, int status, int signal)
+{
+    bool first = !agent->ending;
+    end_ranks(agent, status, signal);
+    if (first)
+        keel_report_end(agent, status, signal);
+}
+
+void keel_agent_leave(struct keel_agent *agent, int status)
+{
+    agent->released = true;
+    if (!agent->ending)
+        end_ranks(agent, status, SIGTERM);
+    agent->exit_status = status;
+}
+
+static bool all_ranks_live(const struct keel_agent *agent)
+{
+    for (int rank = 0; rank < agent->size; rank++) {
+        const struct keel_process *process = agent->ranks[rank].process;
+        if (!agent->board->pages[rank].exited && (!process || !process->pid || process->bystander))
+            return false;
+    }
+    return true;
+}
+
+/* A job that is asked to stop counts as finished only if every rank answers by exiting with status 0. */
+static int status_to_hope_for(const struct keel_agent *agent)
+{
+    struct keel_scene scene = keel_agent_scene(agent);
+    return scene.view && !scene.view->vacancies && all_ranks_live(agent) ? KEEL_EXIT_FINISHED
+                                                                         : KEEL_EXIT_FAILED;
+}
+
+void keel_ending_agreed(struct keel_agent *agent, struct keel_ending ending)
+{
+    agent->all_ending = true;
+    if (agent->ending)
+        return;
+    bool asked = ending.status == KEEL_EXIT_FINISHED && ending.signal != SIGKILL;
+    end_ranks(agent, asked ? status_to_hope_for(agent) : ending.status, ending.signal);
+}
+
+void keel_ending_on_request(struct keel_agent *agent, int signal)
+{
+    if (agent->ending && signal == SIGINT) {
+        keel_agent_say(agent, KEEL_WARNING, "got SIGINT while the job was ending; killing the ranks");
+        end_ranks(agent, agent->exit_status = KEEL_EXIT_FAILED, SIGKILL);
+        agent->released = !agent->processes;
+    } else if (agent->ending || agent->leaving) {
+        return;
+    } else if (!keel_agent_scene(agent).view) {
+        keel_agent_give_up(agent, "got SIG%s before it had joined the job", sigabbrev_np(signal));
+        keel_agent_leave(agent, KEEL_EXIT_FAILED);
+    } else if (!agent->board || agent->retired) {
+        keel_agent_say(agent, KEEL_WARNING, "got SIG%s; this node has no ranks, and leaves the job",
+                       sigabbrev_np(signal));
+        agent->leaving = true;
+        keel_timer_set(agent->kill_timer, TIME_TO_HEAR);
+    } else {
+        keel_agent_say(agent, KEEL_WARNING, "got SIG%s; passing it on to the ranks", sigabbrev_np(signal));
+        keel_agent_end(agent, status_to_hope_for(agent), signal);
+    }
 }
 
 static void kill_stragglers(struct keel_agent *agent)
@@ -64,24 +131,47 @@ static void kill_stragglers(struct keel_agent *agent)
     int count = 0;
     for (int rank = 0; rank < agent->size; rank++)
         if (agent->ranks[rank].process)
-            keel_append(ranks, sizeof ranks, "%s%d", count++ ? ", " : "", rank);
+            keel_append(ranks, sizeof ranks, "%s%d", count++ ? ", " : "", agent->board->first_rank + rank);
     if (count > 0)
         keel_agent_say(
             agent, KEEL_WARNING, "killing rank%s %s, still running after the --shutdown-timeout of %s",
             count == 1 ? "" : "s", ranks, keel_format_duration(timeout, agent->config->shutdown_timeout_ns));
-    keel_agent_end(agent, agent->exit_status = KEEL_EXIT_FAILED, SIGKILL);
+    if (count > 0)
+        agent->exit_status = KEEL_GREATER(agent->exit_status, KEEL_EXIT_FAILED);
+    end_ranks(agent, agent->exit_status, SIGKILL);
+}
+
+static void abandon_the_undying(struct keel_agent *agent)
+{
+    for (struct keel_process *process = agent->processes; process; process = process->next)
+        process->reaped |= process->retired;
 }
 
 void keel_ending_on_timer(evutil_socket_t fd, short what, void *context)
 {
     (void)fd, (void)what;
     struct keel_agent *agent = context;
-    if (agent->restart_pending && !agent->ending)
-        keel_ranks_start(agent);
-    else if (agent->ending == KEEL_KILLED)
-        event_base_loopbreak(agent->base);
-    else if (agent->ending == KEEL_SIGNALLED)
+    if (agent->ending == KEEL_SIGNALLED)
         kill_stragglers(agent);
+    else if (agent->ending == KEEL_LINGERING)
+        end_ranks(agent, agent->exit_status, SIGTERM);
+    else if (agent->leaving && !agent->ending)
+        keel_agent_leave(agent, KEEL_EXIT_FAILED);
     else
-        keel_agent_end(agent, agent->exit_status, SIGTERM);
+        abandon_the_undying(agent);
+}
+
+/* All agents exit with one status, so each waits until the ranks of all are gone. */
+bool keel_ending_is_over(struct keel_agent *agent)
+{
+    if (!agent->ending || agent->processes)
+        return false;
+    if (agent->all_ending && !agent->told_done && !agent->released) {
+        agent->told_done = true;
+        keel_report(agent, (struct keel_item){.kind = KEEL_ITEM_DONE, .end.status = agent->exit_status}, NULL,
+                    0);
+    }
+    bool alone = agent->released || agent->rejoining || !keel_agent_scene(agent).view ||
+                 keel_cluster_is_adrift(agent->cluster);
+    return alone && !keel_hooks_drain_a_host(agent);
 }

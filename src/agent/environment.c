@@ -28,8 +28,11 @@ static int free_port(void)
 int keel_environment_set_up(struct keel_agent *agent, struct keel_error *err)
 {
     const struct keel_config *config = agent->config;
-    char size[24], port[24], restarts[24];
-    snprintf(size, sizeof size, "%d", agent->size);
+    const struct keel_roster *roster = keel_agent_scene(agent).roster;
+    char size[24], local_size[24], nodes[24], port[24], restarts[24];
+    snprintf(size, sizeof size, "%d", keel_roster_first_ranks(roster)[roster->places]);
+    snprintf(local_size, sizeof local_size, "%d", (int)config->nproc);
+    snprintf(nodes, sizeof nodes, "%d", roster->places);
     snprintf(port, sizeof port, "%d",
              config->master_port == KEEL_AUTO ? free_port() : (int)config->master_port);
     snprintf(restarts, sizeof restarts, "%lld",
@@ -40,10 +43,9 @@ int keel_environment_set_up(struct keel_agent *agent, struct keel_error *err)
     } variables[] = {
         {"KEEL_JOB_ID", agent->job_id, false},
         {"WORLD_SIZE", size, false},
-        {"LOCAL_WORLD_SIZE", size, false},
+        {"LOCAL_WORLD_SIZE", local_size, false},
         {"ROLE_WORLD_SIZE", size, false},
-        {"GROUP_WORLD_SIZE", "1", false},
-        {"GROUP_RANK", "0", false},
+        {"GROUP_WORLD_SIZE", nodes, false},
         {"ROLE_NAME", config->role, false},
         {"MASTER_ADDR", config->master_addr, false},
         {"MASTER_PORT", port, false},
@@ -53,26 +55,37 @@ int keel_environment_set_up(struct keel_agent *agent, struct keel_error *err)
         {"TORCH_NCCL_ASYNC_ERROR_HANDLING", "1", true},
         /* What a killed rank had buffered would be lost, and it is what explains the fault. */
         {"PYTHONUNBUFFERED", "1", true},
-        {"OMP_NUM_THREADS", agent->size > 1 ? "1" : NULL, true},
+        {"OMP_NUM_THREADS", config->nproc > 1 ? "1" : NULL, true},
     };
     for (size_t i = 0; i < KEEL_COUNT_OF(variables); i++)
         if (variables[i].value && setenv(variables[i].name, variables[i].value, !variables[i].unless_set) < 0)
             return keel_fail(err, KEEL_ESYS, "cannot set %s: %s", variables[i].name, strerror(errno));
     /* A job started from inside another must not take the outer one's place for its own. */
-    static const char *const per_process[] = {"RANK", "LOCAL_RANK", "ROLE_RANK", "TORCHELASTIC_RESTART_COUNT",
-                                              KEEL_AGENT_VARIABLE};
+    static const char *const per_process[] = {
+        "RANK", "LOCAL_RANK", "ROLE_RANK", "GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", KEEL_AGENT_VARIABLE};
     for (size_t i = 0; i < KEEL_COUNT_OF(per_process); i++)
         unsetenv(per_process[i]);
     return keel_config_export(config, err);
 }
 
-size_t keel_environment_of(const struct keel_agent *agent, const struct keel_process *process, char text[512])
+/* Rank 0 listens there, so the address moves with it. */
+static const char *master_address(const struct keel_agent *agent)
 {
-    int rank = process->rank;
-    int size = snprintf(text, 512,
-                        KEEL_AGENT_VARIABLE "=%s:%d:%d\nRANK=%d\nLOCAL_RANK=%d\nROLE_RANK=%d\n"
-                                            "TORCHELASTIC_RESTART_COUNT=%d\n",
-                        agent->socket_name, rank, process->id, rank, rank, rank, agent->restarts);
+    struct keel_scene scene = keel_agent_scene(agent);
+    const struct keel_seat *holder = keel_scene_holder(scene, 0);
+    return holder && holder->node != 0 ? holder->contact.address : agent->config->master_addr;
+}
+
+size_t keel_environment_of(const struct keel_agent *agent, const struct keel_process *process,
+                           char text[KEEL_VARIABLES_SIZE])
+{
+    int rank = process->rank, world_rank = agent->board->first_rank + rank;
+    int size = snprintf(text, KEEL_VARIABLES_SIZE,
+                        KEEL_AGENT_VARIABLE
+                        "=%s:%d:%d\nRANK=%d\nLOCAL_RANK=%d\nROLE_RANK=%d\nGROUP_RANK=%d\n"
+                        "LOCAL_WORLD_SIZE=%d\nMASTER_ADDR=%.1000s\nTORCHELASTIC_RESTART_COUNT=%d\n",
+                        agent->socket_name, rank, process->id, world_rank, rank, world_rank,
+                        agent->board->node, agent->size, master_address(agent), (int)agent->course.epoch - 1);
     for (char *end = text; (end = strchr(end, '\n'));)
         *end++ = '\0';
     return (size_t)size;

@@ -17,10 +17,16 @@ struct keel_events {
     int files[2];
 };
 
-static int open_files(struct keel_events *events, int job_dir, const char *path, struct keel_error *err)
+int keel_events_keep_in(struct keel_events *events, int job_dir, struct keel_error *err)
 {
+    keel_close(&events->files[0]);
     if ((events->files[0] = openat(job_dir, "events.jsonl", OPEN_FLAGS, 0640)) < 0)
         return keel_fail(err, KEEL_ESYS, "cannot write events in the log directory: %s", strerror(errno));
+    return KEEL_OK;
+}
+
+static int open_users_file(struct keel_events *events, const char *path, struct keel_error *err)
+{
     if (!*path)
         return KEEL_OK;
     if ((events->files[1] = open(path, OPEN_FLAGS, 0666)) < 0)
@@ -30,14 +36,14 @@ static int open_files(struct keel_events *events, int job_dir, const char *path,
     return KEEL_OK;
 }
 
-int keel_events_open(const char *job_id, int job_dir, const char *path, struct keel_events **events_out,
+int keel_events_open(const char *job_id, const char *path, struct keel_events **events_out,
                      struct keel_error *err)
 {
     struct keel_events *events = malloc(sizeof *events);
     if (!events)
         return keel_fail_nomem(err);
     *events = (struct keel_events){job_id, {-1, -1}};
-    int rc = open_files(events, job_dir, path, err);
+    int rc = open_users_file(events, path, err);
     if (rc == KEEL_OK)
         *events_out = events;
     else

@@ -9,9 +9,12 @@
 
 struct keel_events;
 
-/* Write to events.jsonl in `job_dir`, and add to `path` unless that is empty. job_id must outlive them. */
-int keel_events_open(const char *job_id, int job_dir, const char *path, struct keel_events **events,
+/* Add to `path`, unless that is empty. job_id must outlive the events, and may change. */
+int keel_events_open(const char *job_id, const char *path, struct keel_events **events,
                      struct keel_error *err);
+
+/* From now on, also write to events.jsonl in this folder. */
+int keel_events_keep_in(struct keel_events *events, int job_dir, struct keel_error *err);
 void keel_events_close(struct keel_events *events);
 
 /* Takes over `fields`, an object, or NULL if making it failed. */

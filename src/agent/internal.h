@@ -1,4 +1,5 @@
-/* The agent's state, shared by the files of agent/. Only the main thread touches it. */
+/* The agent's state, shared by the files of agent/. Only the main thread touches it.
+ * A rank here is a local one, unless it is called a world rank. */
 #pragma once
 
 #include <event2/event.h>
@@ -13,6 +14,7 @@
 #include "agent/store.h"
 #include "base/clock.h"
 #include "control/cluster.h"
+#include "control/fence.h"
 
 /* A process in an uninterruptible wait outlasts SIGKILL. It is not waited for longer than this. */
 #define KEEL_TIME_TO_DIE (10 * KEEL_SECOND)
@@ -23,6 +25,8 @@ struct keel_pipes {
     int lifeline[2]; /* when this closes, as it does if the agent is killed, the kernel kills its group */
 };
 
+#define KEEL_VARIABLES_SIZE 2048
+
 #define KEEL_NO_PIPES ((struct keel_pipes){{-1, -1}, {-1, -1}})
 
 struct keel_connection {
@@ -31,7 +35,8 @@ struct keel_connection {
     struct event *readable;
     int socket;
     pid_t pid;
-    struct keel_process *process; /* once it has said hello */
+    uint64_t serial;
+    struct keel_process *process; /* once it has said hello, unless it is the courier's */
 };
 
 /* One process that takes on a rank. It leads a process group, which is killed with it. */
@@ -52,6 +57,8 @@ struct keel_rank {
     struct keel_process *process; /* NULL once it has ended or been retired */
     int starts;
     int last_id;
+    enum { KEEL_RANK_SERVED, KEEL_RANK_DEAD, KEEL_RANK_DUE } need; /* dead until the next epoch, then due */
+    int64_t exited_ns;
     struct keel_pipes finished; /* of its last process, if that has finished */
 };
 
@@ -63,6 +70,30 @@ struct keel_spare {
     int asked;   /* the id of the process that it is forking, or 0 */
 };
 
+/* A child that is no rank: the courier, or a site's command. */
+struct keel_helper {
+    pid_t pid; /* or 0 */
+    struct keel_pipes pipes;
+};
+
+struct keel_courier {
+    struct keel_helper process;
+    struct keel_connection *connection;
+    int id;
+    uint32_t died_in; /* another starts in a later epoch */
+    bool refilling;   /* the ranks wait for it to fetch what the buddy has for them */
+};
+
+/* A party's exchange of addresses in the board's epoch. */
+struct keel_meeting {
+    struct keel_fence *fence;
+    struct keel_address *own; /* of this node's members of the party */
+    bool entered;
+    int table; /* a descriptor, once the fence is complete; else -1 */
+};
+
+enum keel_health { KEEL_HEALTHY, KEEL_CHECKING, KEEL_UNHEALTHY };
+
 struct keel_agent {
     struct keel_config *config;
     struct keel_command command;
@@ -72,26 +103,44 @@ struct keel_agent {
     struct rlimit file_limit; /* the user's, which the ranks get */
 
     struct event_base *base;
-    struct event *signals, *accepting, *deaths, *recovery_timer, *bystander_timer, *kill_timer;
+    struct event *signals, *accepting, *deaths, *cluster_timer, *fence_timer, *bystander_timer, *kill_timer;
     int signal_fd, listener, death_pipe[2];
 
     struct keel_output *output;
     struct keel_events *events;
-    struct keel_memory *memory;
     struct keel_store *store;
-    struct keel_board *board;
-    struct keel_recovery *recovery;
     struct keel_spare spare;
+    struct keel_hook *hooks;
+    enum keel_health health;
 
+    /* This agent as a member of the job. */
+    struct keel_peers *peers; /* NULL in a job of one node */
+    struct keel_cluster *cluster;
+    uint64_t member;
+    struct keel_course course; /* as far as it has been carried out here */
+    bool begun;                /* it has been a member of the job with this id */
+    bool in_duties, rejoining, retired, told_adrift;
+
+    /* The place that it holds. Without one, `board` is NULL and `size` is 0. */
+    struct keel_memory *memory;
+    struct keel_board *board;
     int size;
     struct keel_rank *ranks;
+    struct keel_meeting meetings[KEEL_PARTIES];
+    struct keel_courier courier;
+    int64_t told_busy_ns;
+    bool start_pending; /* all ranks start once the old ones are gone */
+
     struct keel_process *processes; /* all that have not been both reaped and accounted for */
     struct keel_connection *connections;
     int last_process_id;
-    int restarts;
-    bool restart_pending; /* all ranks start once the old ones are gone */
+    uint64_t last_connection;
 
     enum { KEEL_NOT_ENDING, KEEL_LINGERING, KEEL_SIGNALLED, KEEL_KILLED } ending;
+    bool all_ending; /* the job's end is agreed */
+    bool told_done;
+    bool released; /* it waits for no other node, and `exit_status` is final */
+    bool leaving;  /* a spare node has been asked to go, and waits to see if the job ends too */
     int exit_status;
     int culprit; /* whose last output explains the end, or -1 */
     char verdict[1200];
@@ -102,6 +151,67 @@ struct keel_policy keel_agent_policy(const struct keel_agent *agent);
 void keel_agent_say(struct keel_agent *agent, enum keel_log_level level, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 void keel_timer_set(struct event *timer, int64_t from_now_ns);
+int keel_agent_open_job_dir(struct keel_agent *agent, struct keel_error *err);
+uint64_t keel_random_id(void);
+
+/* membership.c */
+void keel_membership_join(struct keel_agent *agent);
+void keel_membership_on_timer(evutil_socket_t fd, short what, void *agent);
+
+/* After an event for the cluster: do what it has decided. That may close any connection. */
+void keel_membership_act(struct keel_agent *agent);
+void keel_report(struct keel_agent *agent, struct keel_item report, const void *text, size_t size);
+struct keel_scene keel_agent_scene(const struct keel_agent *agent);
+
+/* The newest agreed course, which may be ahead of agent->course. For members only. */
+const struct keel_course *keel_agent_course(const struct keel_agent *agent);
+
+/* peers.c */
+int keel_peers_open(struct keel_agent *agent, struct keel_error *err);
+void keel_peers_close(struct keel_peers *peers);
+struct keel_contact keel_peers_contact(const struct keel_peers *peers);
+void keel_peers_send(struct keel_peers *peers, int node, const struct keel_contact *contact,
+                     const struct keel_packet *packet);
+void keel_peers_forget(struct keel_peers *peers, int node);
+
+/* Send to the agent that holds a place, if one does. The packet needs only its type, numbers and blob. */
+void keel_peers_send_to_place(struct keel_peers *peers, int place, struct keel_packet packet);
+
+/* Whether nothing listened when the node was last dialled; and how the master's address last failed. */
+bool keel_peers_was_refused(const struct keel_peers *peers, int node);
+const char *keel_peers_master_trouble(const struct keel_peers *peers);
+
+/* place.c: the duties that concern this node's ranks. */
+void keel_place_take(struct keel_agent *agent, int place);
+void keel_place_restart(struct keel_agent *agent);
+void keel_place_enter(struct keel_agent *agent);
+void keel_place_resume(struct keel_agent *agent);
+void keel_place_report_busy(struct keel_agent *agent);
+
+/* Kill all that works for the place. Once that is gone, it can be dropped. */
+void keel_place_vacate(struct keel_agent *agent);
+void keel_place_drop(struct keel_agent *agent);
+
+/* meetings.c */
+int keel_meetings_open(struct keel_agent *agent, struct keel_error *err);
+void keel_meetings_close(struct keel_agent *agent);
+void keel_meetings_reset(struct keel_agent *agent);
+void keel_meeting_on_address(struct keel_agent *agent, int rank, const struct keel_message *notice);
+void keel_meeting_enter_if_all_came(struct keel_agent *agent, enum keel_party party);
+void keel_meetings_on_packet(struct keel_agent *agent, const struct keel_packet *packet);
+void keel_meetings_on_timer(evutil_socket_t fd, short what, void *agent);
+
+/* courier.c */
+void keel_courier_start_if_due(struct keel_agent *agent);
+void keel_courier_on_end(struct keel_agent *agent, int status);
+void keel_courier_stop(struct keel_agent *agent);
+
+/* hooks.c */
+void keel_hooks_check_health(struct keel_agent *agent);
+void keel_hooks_on_fault(struct keel_agent *agent, const json_t *fault);
+void keel_hooks_on_end(struct keel_agent *agent, pid_t pid, int status);
+bool keel_hooks_drain_a_host(const struct keel_agent *agent); /* an --on-fault-exec is still running */
+void keel_hooks_stop(struct keel_agent *agent);
 
 /* environment.c */
 int keel_environment_set_up(struct keel_agent *agent, struct keel_error *err);
@@ -109,21 +219,37 @@ int keel_environment_set_up(struct keel_agent *agent, struct keel_error *err);
 /* The variables that differ among processes: "NAME=VALUE", each ended by a NUL. The first is unique to
  * the process. Returns the total size. */
 size_t keel_environment_of(const struct keel_agent *agent, const struct keel_process *process,
-                           char text[512]);
+                           char text[KEEL_VARIABLES_SIZE]);
 
-/* spawn.c: start argv in a new process group, with `variables` added, and with `extra_fd` left open. */
-int keel_spawn(const struct keel_agent *agent, char **argv, const char *variables, size_t variables_size,
-               const struct keel_pipes *pipes, int extra_fd, pid_t *pid_out, struct keel_error *err);
+/* spawn.c */
+struct keel_launch {
+    const char *program;
+    char **argv;
+    const char *variables; /* as from keel_environment_of; they override the agent's */
+    size_t variables_size;
+    int extra_fd; /* is left open, if above 0 */
+};
 
-/* Make the pipes of a process. Its output goes to `log_name` as well; rank -1 is the warm spare. */
+/* Start a process in a new process group. */
+int keel_spawn(const struct keel_agent *agent, struct keel_launch launch, const struct keel_pipes *pipes,
+               pid_t *pid_out, struct keel_error *err);
+
+/* Make the pipes of a process. Its output goes to `log_name` as well; rank -1 is any that is no rank. */
 int keel_spawn_pipes(struct keel_agent *agent, int rank, int id, const char *log_name,
                      struct keel_pipes *pipes, struct keel_error *err);
 void keel_pipes_close_output(struct keel_pipes *pipes);
 void keel_pipes_close(struct keel_pipes *pipes);
 
+int keel_helper_start(struct keel_agent *agent, struct keel_launch launch, struct keel_helper *helper,
+                      struct keel_error *err);
+
+/* Kills what is left of it. */
+void keel_helper_drop(struct keel_helper *helper);
+
 /* ranks.c */
-void keel_rank_start(struct keel_agent *agent, int rank);
-void keel_ranks_start(struct keel_agent *agent);
+
+/* Start the ranks that are wanted, unless something is to be waited for. */
+void keel_ranks_start_due(struct keel_agent *agent);
 void keel_ranks_signal(struct keel_agent *agent, int signal);
 void keel_ranks_retire(struct keel_agent *agent);
 void keel_process_launch(struct keel_agent *agent, struct keel_process *process);
@@ -131,9 +257,8 @@ void keel_process_born(struct keel_agent *agent, struct keel_process *process, p
 void keel_process_retire(struct keel_agent *agent, struct keel_process *process);
 struct keel_process *keel_process_by_id(const struct keel_agent *agent, int id);
 
-/* Between events: free what is over, and go on with a restart that waited for it.
- * Returns false once the job has ended and no process is left. */
-bool keel_ranks_tidy(struct keel_agent *agent);
+/* Between events: free what is over. */
+void keel_ranks_tidy(struct keel_agent *agent);
 
 /* deaths.c */
 
@@ -152,27 +277,64 @@ void keel_spare_stop(struct keel_agent *agent);
 /* connections.c */
 void keel_connections_on_accept(evutil_socket_t fd, short what, void *agent);
 void keel_connections_drain(struct keel_agent *agent);
+struct keel_connection *keel_connection_by_serial(const struct keel_agent *agent, uint64_t serial);
 void keel_connection_close(struct keel_connection *connection);
 void keel_connections_close_all(struct keel_agent *agent);
 
 /* requests.c: answer a request, or act on a notice. That may close any connection, this one too. */
 void keel_request_serve(struct keel_connection *connection, const struct keel_message *message);
 
-/* decisions.c */
-void keel_decide(struct keel_agent *agent, struct keel_event event);
-void keel_decide_on_timer(evutil_socket_t fd, short what, void *agent);
-void keel_decide_death(struct keel_agent *agent, struct keel_process *process);
-void keel_decide_absent(struct keel_agent *agent, int rank, int waiter);
-void keel_decide_fatal(struct keel_agent *agent, enum keel_fault_kind kind, const int *ranks, int count,
+/* Send the answer, or if `rc` is a failure the refusal that `err` explains. */
+void keel_request_answer(struct keel_connection *connection, struct keel_message answer, int rc,
+                         struct keel_error *err);
+
+/* shared_store.c. Notes for the store begin with this byte; all others are JSON. */
+#define KEEL_STORE_NOTE 'S'
+void keel_shared_store_ask(struct keel_connection *connection, const struct keel_message *request);
+void keel_shared_store_on_note(struct keel_agent *agent, const struct keel_item *note);
+
+/* reports.c: what this node tells the job. */
+void keel_report_event(struct keel_agent *agent, int rank, struct keel_event event, const char *text);
+void keel_report_death(struct keel_agent *agent, struct keel_process *process);
+void keel_report_absent(struct keel_agent *agent, int rank, int waiting_world_rank);
+void keel_report_wedged(struct keel_agent *agent, int rank);
+void keel_report_courier(struct keel_agent *agent, int status);
+void keel_report_start(struct keel_agent *agent, const struct keel_process *process);
+void keel_report_fatal(struct keel_agent *agent, enum keel_fault_kind kind, const int *world_ranks, int count,
                        const char *text);
+void keel_report_end(struct keel_agent *agent, int status, int signal);
+
+/* As in "was killed by SIGKILL". */
+const char *keel_describe_status(char text[64], int status);
+
+/* Ask the agent of a world rank on another node whether that has exited; and that agent's side. */
+void keel_ask_after(struct keel_agent *agent, int world_rank, int waiting_world_rank);
+void keel_on_asked_after(struct keel_agent *agent, const struct keel_packet *packet);
+
+/* The fields of a `fault` event. */
+json_t *keel_fault_of(const struct keel_agent *agent, enum keel_fault_kind kind, const int *world_ranks,
+                      int count, const char *message);
+
+/* news.c: what the job tells this node, and this node its user. */
+void keel_news_tell(struct keel_agent *agent, const struct keel_item *news);
+void keel_news_adrift(struct keel_agent *agent, int lost);
+void keel_news_expelled(struct keel_agent *agent);
 
 /* ending.c */
 
 /* End the job. Ranks get `signal` now, or with 0 a moment to fail by themselves first. */
 void keel_agent_end(struct keel_agent *agent, int status, int signal);
+
+/* End this agent alone: the job may go on without it. */
+void keel_agent_leave(struct keel_agent *agent, int status);
 void keel_agent_give_up(struct keel_agent *agent, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
+void keel_ending_agreed(struct keel_agent *agent, struct keel_ending ending);
+void keel_ending_on_request(struct keel_agent *agent, int signal);
 void keel_ending_on_timer(evutil_socket_t fd, short what, void *agent);
+
+/* Between events. */
+bool keel_ending_is_over(struct keel_agent *agent);
 
 /* signals.c */
 int keel_signals_catch(struct keel_agent *agent, struct keel_error *err);

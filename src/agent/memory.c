@@ -20,7 +20,7 @@ struct segment {
     uint64_t key, serial, size;
     int fd; /* until every member has it */
     int untaken, users;
-    bool taken[]; /* by world rank */
+    bool taken[]; /* by local rank */
 };
 
 struct area {
@@ -29,7 +29,7 @@ struct area {
 };
 
 struct keel_memory {
-    int ranks;
+    int ranks, owners; /* of areas: the ranks, then those of the previous node */
     int64_t limit;
     uint64_t total, unchecked;
     int board_fd;
@@ -44,7 +44,7 @@ struct keel_memory {
 static uint64_t promised(const struct keel_memory *memory)
 {
     uint64_t sum = 0;
-    for (int rank = 0; rank < memory->ranks; rank++) {
+    for (int rank = 0; rank < memory->owners; rank++) {
         for (const struct area *area = memory->areas[rank]; area < memory->areas[rank] + KEEL_AREAS; area++) {
             struct stat file;
             uint64_t filled =
@@ -95,24 +95,33 @@ static int create_filled(struct keel_memory *memory, const char *name, uint64_t 
     return rc;
 }
 
-int keel_memory_create(int ranks, int64_t limit, struct keel_memory **memory_out, struct keel_error *err)
+static int ranks_of(struct keel_layout layout, int node)
 {
-    struct keel_memory *memory = malloc(sizeof *memory + (size_t)ranks * sizeof *memory->areas);
+    return layout.first_ranks[node + 1] - layout.first_ranks[node];
+}
+
+int keel_memory_create(struct keel_layout layout, int64_t limit, struct keel_memory **memory_out,
+                       struct keel_error *err)
+{
+    int ranks = ranks_of(layout, layout.node);
+    int owners =
+        ranks + (layout.nodes > 1 ? ranks_of(layout, (layout.node + layout.nodes - 1) % layout.nodes) : 0);
+    struct keel_memory *memory = malloc(sizeof *memory + (size_t)owners * sizeof *memory->areas);
     if (!memory)
         return keel_fail_nomem(err);
-    *memory = (struct keel_memory){.ranks = ranks, .limit = limit, .board_fd = -1, .handed_fd = -1};
-    for (int rank = 0; rank < ranks; rank++)
+    *memory = (struct keel_memory){
+        .ranks = ranks, .owners = owners, .limit = limit, .board_fd = -1, .handed_fd = -1};
+    for (int rank = 0; rank < owners; rank++)
         for (int which = 0; which < KEEL_AREAS; which++)
             memory->areas[rank][which] = (struct area){.fd = -1};
-    size_t size = keel_board_size(ranks, 1);
+    size_t size = keel_board_size(ranks, layout.nodes);
     int rc = create_filled(memory, "keel-board", size, "the board", &memory->board_fd, err);
     if (rc != KEEL_OK ||
         (rc = keel_memfd_map(memory->board_fd, size, (void **)&memory->board, err)) != KEEL_OK) {
         keel_memory_destroy(memory);
         return rc;
     }
-    keel_board_init(memory->board, (struct keel_layout){0, 1, (int32_t[]){0, ranks}},
-                    ranks > keel_usable_cpus());
+    keel_board_init(memory->board, layout, ranks > keel_usable_cpus());
     *memory_out = memory;
     return KEEL_OK;
 }
@@ -123,7 +132,7 @@ void keel_memory_destroy(struct keel_memory *memory)
     if (!memory)
         return;
     keel_memory_drop_segments(memory);
-    for (int rank = 0; rank < memory->ranks; rank++)
+    for (int rank = 0; rank < memory->owners; rank++)
         for (int which = 0; which < KEEL_AREAS; which++)
             keel_close(&memory->areas[rank][which].fd);
     keel_close(&memory->board_fd);
@@ -221,7 +230,7 @@ static int grant_slots(struct keel_memory *memory, int rank, uint64_t size, stru
 {
     struct area *areas = memory->areas[rank];
     uint64_t expected = 0;
-    for (int other = 0; other < memory->ranks; other++)
+    for (int other = 0; other < memory->owners; other++)
         expected += 2 * (size - KEEL_LESSER(memory->areas[other][KEEL_AREA_SLOT0].granted, size));
     int rc = take(memory, 2 * (size - areas[KEEL_AREA_SLOT0].granted), expected, "snapshots", err);
     if (rc == KEEL_OK)
@@ -241,6 +250,10 @@ static int grant_record(struct keel_memory *memory, struct area *area, uint64_t 
 int keel_memory_area(struct keel_memory *memory, int rank, enum keel_area which, uint64_t size, int *fd_out,
                      struct keel_error *err)
 {
+    if (rank >= memory->ranks || rank < KEEL_WARD(memory->owners - memory->ranks - 1) ||
+        (unsigned)which >= KEEL_AREAS || size > INT64_MAX / 4096)
+        return keel_fail(err, KEEL_EINVAL, "malformed request for memory");
+    rank = rank < 0 ? memory->ranks + KEEL_WARD(rank) : rank;
     struct area *area = &memory->areas[rank][which];
     bool is_record = which == KEEL_AREA_RECORD;
     int rc = KEEL_OK;

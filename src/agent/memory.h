@@ -8,7 +8,8 @@
 struct keel_memory;
 
 /* `limit` is in bytes, or KEEL_AUTO. */
-int keel_memory_create(int ranks, int64_t limit, struct keel_memory **memory, struct keel_error *err);
+int keel_memory_create(struct keel_layout layout, int64_t limit, struct keel_memory **memory,
+                       struct keel_error *err);
 void keel_memory_destroy(struct keel_memory *memory);
 
 struct keel_board *keel_memory_board(const struct keel_memory *memory);
@@ -20,7 +21,7 @@ int keel_memory_segment(struct keel_memory *memory, int rank, const struct keel_
 void keel_memory_release(struct keel_memory *memory, uint64_t serial);
 void keel_memory_drop_segments(struct keel_memory *memory);
 
-/* Grant a rank's area at least `size` bytes, which the rank then reserves. */
+/* Grant an area at least `size` bytes, which the caller then reserves. `rank` is local, or a KEEL_WARD. */
 int keel_memory_area(struct keel_memory *memory, int rank, enum keel_area which, uint64_t size, int *fd_out,
                      struct keel_error *err);
 

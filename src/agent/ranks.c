@@ -9,7 +9,7 @@
 
 static void fail_to_start(struct keel_agent *agent, const struct keel_error *err)
 {
-    bool never_ran = agent->last_process_id <= agent->size && !agent->restarts;
+    bool never_ran = agent->course.epoch == 1;
     keel_agent_give_up(agent, "%s", err->text);
     keel_agent_end(agent, err->code == KEEL_EINVAL && never_ran ? KEEL_EXIT_USAGE : KEEL_EXIT_FAILED,
                    SIGKILL);
@@ -31,19 +31,17 @@ void keel_process_born(struct keel_agent *agent, struct keel_process *process, p
         kill(pid, SIGKILL);
         return;
     }
-    keel_log(KEEL_INFO, "rank %d is process %d", process->rank, (int)pid);
-    keel_events_write(agent->events, "started",
-                      json_pack("{s:i, s:i, s:o}", "rank", process->rank, "pid", (int)pid, "host",
-                                keel_json_text(agent->host)));
+    keel_report_start(agent, process);
 }
 
 void keel_process_launch(struct keel_agent *agent, struct keel_process *process)
 {
     struct keel_error err;
-    char variables[512];
-    size_t size = keel_environment_of(agent, process, variables);
+    char variables[KEEL_VARIABLES_SIZE];
+    struct keel_launch launch = {agent->command.program, agent->command.argv, variables,
+                                 keel_environment_of(agent, process, variables), 0};
     pid_t pid;
-    if (keel_spawn(agent, agent->command.argv, variables, size, &process->pipes, -1, &pid, &err) == KEEL_OK)
+    if (keel_spawn(agent, launch, &process->pipes, &pid, &err) == KEEL_OK)
         keel_process_born(agent, process, pid);
     else
         fail_to_start(agent, &err);
@@ -57,7 +55,8 @@ static int add_process(struct keel_agent *agent, int rank, struct keel_error *er
         return keel_fail_nomem(err);
     process->id = ++agent->last_process_id;
     process->rank = rank;
-    snprintf(log_name, sizeof log_name, "rank-%d.%d.log", rank, agent->ranks[rank].starts++);
+    snprintf(log_name, sizeof log_name, "rank-%d.%d.log", agent->board->first_rank + rank,
+             agent->ranks[rank].starts++);
     int rc = keel_spawn_pipes(agent, rank, process->id, log_name, &process->pipes, err);
     if (rc != KEEL_OK) {
         free(process);
@@ -70,9 +69,10 @@ static int add_process(struct keel_agent *agent, int rank, struct keel_error *er
     return KEEL_OK;
 }
 
-void keel_rank_start(struct keel_agent *agent, int rank)
+static void start_rank(struct keel_agent *agent, int rank)
 {
     struct keel_error err;
+    agent->ranks[rank].need = KEEL_RANK_SERVED;
     keel_page_reset(&agent->board->pages[rank]);
     keel_pipes_close(&agent->ranks[rank].finished);
     if (add_process(agent, rank, &err) != KEEL_OK)
@@ -83,13 +83,20 @@ void keel_rank_start(struct keel_agent *agent, int rank)
         keel_process_launch(agent, agent->ranks[rank].process);
 }
 
-void keel_ranks_start(struct keel_agent *agent)
+void keel_ranks_start_due(struct keel_agent *agent)
 {
-    agent->restart_pending = false;
-    evtimer_del(agent->kill_timer);
-    keel_store_clear(agent->store);
+    if (agent->ending || agent->health != KEEL_HEALTHY || agent->courier.refilling)
+        return;
+    /* The old ranks may hold ports and devices. */
+    if (agent->start_pending && !agent->processes) {
+        agent->start_pending = false;
+        evtimer_del(agent->kill_timer);
+        for (int rank = 0; rank < agent->size; rank++)
+            agent->ranks[rank].need = KEEL_RANK_DUE;
+    }
     for (int rank = 0; rank < agent->size && !agent->ending; rank++)
-        keel_rank_start(agent, rank);
+        if (agent->ranks[rank].need == KEEL_RANK_DUE)
+            start_rank(agent, rank);
 }
 
 /* Until it is reaped, the process keeps its number from being given to another. */
@@ -120,7 +127,11 @@ void keel_ranks_retire(struct keel_agent *agent)
 {
     for (struct keel_process *process = agent->processes; process; process = process->next)
         keel_process_retire(agent, process);
+    for (int rank = 0; rank < agent->size; rank++)
+        agent->ranks[rank].need = KEEL_RANK_SERVED;
+    agent->start_pending = false;
     evtimer_del(agent->bystander_timer);
+    keel_timer_set(agent->kill_timer, KEEL_TIME_TO_DIE);
 }
 
 static bool is_over(const struct keel_agent *agent, const struct keel_process *process)
@@ -141,7 +152,7 @@ static void forget(struct keel_agent *agent, struct keel_process *process)
     free(process);
 }
 
-bool keel_ranks_tidy(struct keel_agent *agent)
+void keel_ranks_tidy(struct keel_agent *agent)
 {
     for (struct keel_process **link = &agent->processes, *process; (process = *link);) {
         if (is_over(agent, process)) {
@@ -151,8 +162,4 @@ bool keel_ranks_tidy(struct keel_agent *agent)
             link = &process->next;
         }
     }
-    if (agent->processes || agent->ending || !agent->restart_pending)
-        return agent->processes || !agent->ending;
-    keel_ranks_start(agent);
-    return keel_ranks_tidy(agent);
 }

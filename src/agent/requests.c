@@ -5,46 +5,72 @@
 
 #include "base/error.h"
 
+static int greet_courier(struct keel_connection *connection, int id, struct keel_error *err)
+{
+    struct keel_courier *courier = &connection->agent->courier;
+    if (!courier->process.pid || courier->id != id || courier->connection)
+        return keel_fail(err, KEEL_EENDED, "this process is no longer the node's courier");
+    courier->connection = connection;
+    return KEEL_OK;
+}
+
+static int greet_rank(struct keel_connection *connection, int rank, int id, struct keel_error *err)
+{
+    struct keel_process *process = keel_process_by_id(connection->agent, id);
+    if (!process || process->retired || process->rank != rank)
+        return keel_fail(err, KEEL_EENDED, "rank %d is no longer this process's", rank);
+    if (process->connection)
+        return keel_fail(err, KEEL_EINVAL, "process %d has joined as rank %d already; only one may",
+                         (int)process->connection->pid, connection->agent->board->first_rank + rank);
+    process->connection = connection;
+    connection->process = process;
+    return KEEL_OK;
+}
+
 static int greet(struct keel_connection *connection, const struct keel_header *hello,
                  struct keel_message *welcome, struct keel_error *err)
 {
     struct keel_agent *agent = connection->agent;
-    struct keel_process *process = keel_process_by_id(agent, hello->hello.process);
-    if (!process || process->retired || process->rank != hello->hello.rank)
-        return keel_fail(err, KEEL_EENDED, "rank %d is no longer this process's", hello->hello.rank);
-    if (process->connection)
-        return keel_fail(err, KEEL_EINVAL, "process %d has joined as rank %d already; only one may",
-                         (int)process->connection->pid, process->rank);
-    process->connection = connection;
-    connection->process = process;
+    int rc = hello->hello.rank == KEEL_COURIER
+                 ? greet_courier(connection, hello->hello.process, err)
+                 : greet_rank(connection, hello->hello.rank, hello->hello.process, err);
+    if (rc != KEEL_OK)
+        return rc;
     welcome->header.welcome.ranks = agent->size;
     welcome->header.welcome.nodes = agent->board->nodes;
-    welcome->header.welcome.prologue = keel_course_prologue(keel_recovery_course(agent->recovery));
-    welcome->header.welcome.replacement = keel_recovery_course(agent->recovery)->looped;
+    welcome->header.welcome.prologue = keel_course_prologue(keel_agent_course(agent));
+    welcome->header.welcome.replacement = keel_agent_course(agent)->looped;
+    welcome->header.welcome.refill = agent->courier.refilling;
     welcome->fd = keel_memory_board_fd(agent->memory);
     return KEEL_OK;
 }
 
-static int serve_area(struct keel_agent *agent, int rank, const struct keel_header *request, int *fd,
-                      struct keel_error *err)
+static bool is_couriers(const struct keel_connection *connection)
 {
-    if ((unsigned)request->area.rank >= (unsigned)agent->size ||
-        (unsigned)request->area.which >= KEEL_AREAS ||
-        (request->area.size > 0 && request->area.rank != rank) || request->area.size > INT64_MAX / 4096)
-        return keel_fail(err, KEEL_EINVAL, "malformed request for memory");
-    return keel_memory_area(agent->memory, request->area.rank, request->area.which, request->area.size, fd,
-                            err);
+    return connection == connection->agent->courier.connection;
 }
 
-static int serve_store(struct keel_agent *agent, const struct keel_message *request,
-                       struct keel_message *answer, struct keel_error *err)
+/* A rank may read the areas of any on its node, and write its own. */
+static int serve_area(const struct keel_connection *connection, const struct keel_header *request, int *fd,
+                      struct keel_error *err)
 {
-    int op = request->header.store.op, rc = keel_store_serve(agent->store, request, answer, err);
-    if (op != KEEL_STORE_GET && op != KEEL_STORE_COUNT) {
-        agent->board->store_changes++;
-        keel_board_ring_all(agent->board);
-    }
-    return rc;
+    struct keel_agent *agent = connection->agent;
+    bool is_ward = request->area.rank < 0;
+    int rank = is_ward ? request->area.rank : request->area.rank - agent->board->first_rank;
+    bool allowed =
+        is_couriers(connection) || (!is_ward && (!request->area.size || rank == connection->process->rank));
+    if (!allowed || (rank < 0 && !is_ward))
+        return keel_fail(err, KEEL_EINVAL, "malformed request for memory");
+    return keel_memory_area(agent->memory, rank, request->area.which, request->area.size, fd, err);
+}
+
+static int check_epoch(const struct keel_board *board, uint32_t epoch, struct keel_error *err)
+{
+    if (board->ending)
+        return keel_fail(err, KEEL_EENDED, "the job is being ended; `keel run` says why");
+    if (epoch != board->epoch)
+        return keel_fail(err, KEEL_EPEER, "another rank failed; this step is abandoned");
+    return KEEL_OK;
 }
 
 static int prepare_answer(struct keel_connection *connection, const struct keel_message *request,
@@ -52,78 +78,92 @@ static int prepare_answer(struct keel_connection *connection, const struct keel_
 {
     struct keel_agent *agent = connection->agent;
     const struct keel_header *header = &request->header;
-    if (!connection->process)
+    if (!connection->process && !is_couriers(connection))
         return header->type == KEEL_MSG_HELLO
                    ? greet(connection, header, answer, err)
                    : keel_fail(err, KEEL_EINVAL, "a request came before the greeting");
-    switch (header->type) {
-    case KEEL_MSG_SEGMENT:
-        if (agent->board->ending)
-            return keel_fail(err, KEEL_EENDED, "the job is being ended; `keel run` says why");
-        if (header->epoch != agent->board->epoch)
-            return keel_fail(err, KEEL_EPEER, "another rank failed; this step is abandoned");
+    if (header->type == KEEL_MSG_AREA)
+        return serve_area(connection, header, &answer->fd, err);
+    int rc = check_epoch(agent->board, header->epoch, err);
+    if (rc != KEEL_OK)
+        return rc;
+    if (header->type == KEEL_MSG_SEGMENT && connection->process)
         return keel_memory_segment(agent->memory, connection->process->rank, header, answer, err);
-    case KEEL_MSG_AREA:
-        return serve_area(agent, connection->process->rank, header, &answer->fd, err);
-    case KEEL_MSG_STORE:
-        return serve_store(agent, request, answer, err);
-    default:
-        return keel_fail(err, KEEL_EINVAL, "a second greeting");
+    if (header->type == KEEL_MSG_ADDRESSES && agent->board->nodes > 1)
+        answer->fd = agent->meetings[is_couriers(connection) ? KEEL_PARTY_COURIERS : KEEL_PARTY_RANKS].table;
+    return answer->fd >= 0 ? KEEL_OK : keel_fail(err, KEEL_EINVAL, "a request out of turn");
+}
+
+void keel_request_answer(struct keel_connection *connection, struct keel_message answer, int rc,
+                         struct keel_error *err)
+{
+    struct keel_agent *agent = connection->agent;
+    struct keel_error failure;
+    answer.header.epoch = agent->board ? agent->board->epoch : 0;
+    if (rc != KEEL_OK) {
+        answer = keel_message_of(answer.header.type, 0);
+        answer.header.code = rc;
+        answer.payload = err->text;
+        answer.size = strlen(err->text);
+    }
+    if ((rc = keel_message_send(connection->socket, &answer, &failure)) != KEEL_OK && rc != KEEL_EENDED) {
+        keel_agent_say(agent, KEEL_ERROR, "cannot answer process %d: %s", (int)connection->pid, failure.text);
+        keel_connection_close(connection);
     }
 }
 
 static void answer_request(struct keel_connection *connection, const struct keel_message *request)
 {
-    struct keel_agent *agent = connection->agent;
     struct keel_error err;
-    struct keel_message answer = keel_message_of(request->header.type, agent->board->epoch);
+    struct keel_message answer = keel_message_of(request->header.type, 0);
     int rc = prepare_answer(connection, request, &answer, &err);
     bool optional = request->header.type == KEEL_MSG_AREA && request->header.area.optional;
     /* Every rank would get the same refusal, and print it. Say it once instead. */
-    if ((rc == KEEL_ENOMEM || rc == KEEL_ESYS) && !optional && !agent->ending) {
-        keel_decide_fatal(agent, KEEL_FAULT_MEMORY, NULL, 0, err.text);
-        return;
-    }
-    if (rc != KEEL_OK) {
-        answer = keel_message_of(request->header.type, 0);
-        answer.header.code = rc;
-        answer.payload = err.text;
-        answer.size = strlen(err.text);
-    }
-    if ((rc = keel_message_send(connection->socket, &answer, &err)) != KEEL_OK && rc != KEEL_EENDED) {
-        keel_agent_say(agent, KEEL_ERROR, "cannot answer process %d: %s", (int)connection->pid, err.text);
-        keel_connection_close(connection);
-    }
+    if ((rc == KEEL_ENOMEM || rc == KEEL_ESYS) && !optional && !connection->agent->ending)
+        keel_report_fatal(connection->agent, KEEL_FAULT_MEMORY, NULL, 0, err.text);
+    else
+        keel_request_answer(connection, answer, rc, &err);
 }
 
 static void on_fatal(struct keel_agent *agent, const struct keel_message *notice)
 {
     const int *ranks = notice->payload;
-    int count = notice->header.fatal.culprits;
-    bool memory = notice->header.fatal.kind == KEEL_FAULT_MEMORY;
+    int count = notice->header.fatal.culprits, kind = notice->header.fatal.kind;
     if (count < 0 || (size_t)count * sizeof *ranks > notice->size)
         return;
-    keel_decide_fatal(agent, memory ? KEEL_FAULT_MEMORY : KEEL_FAULT_MISMATCH, ranks, count,
-                      (const char *)(ranks + count));
+    keel_report_fatal(agent,
+                      kind == KEEL_FAULT_MEMORY || kind == KEEL_FAULT_LINK ? kind : KEEL_FAULT_MISMATCH,
+                      ranks, count, (const char *)(ranks + count));
 }
 
-static void on_ready(struct keel_agent *agent, struct keel_event event, const struct keel_header *header)
+static struct keel_event readiness(const struct keel_page *page, const struct keel_header *header)
 {
-    const struct keel_page *page = &agent->board->pages[event.rank];
-    event.type = KEEL_EV_READY;
-    event.ready.held[0] = page->held[0];
-    event.ready.held[1] = page->held[1];
-    event.ready.frontier = page->frontier;
-    event.ready.replaceable = header->ready.replaceable;
-    event.ready.drifted = header->ready.drifted;
-    keel_decide(agent, event);
+    return (struct keel_event){.type = KEEL_EV_READY,
+                               .ready = {.held = {page->held[0], page->held[1]},
+                                         .written_in = {page->written_in[0], page->written_in[1]},
+                                         .frontier = page->frontier,
+                                         .first = header->ready.first,
+                                         .replaceable = header->ready.replaceable,
+                                         .drifted = header->ready.drifted}};
 }
 
-static void take_notice(struct keel_connection *connection, const struct keel_message *notice)
+static void on_absent(struct keel_agent *agent, int waiter, const struct keel_header *header)
+{
+    struct keel_board *board = agent->board;
+    if (header->epoch != board->epoch || (unsigned)header->peer >= (unsigned)board->world)
+        return;
+    if (keel_board_page(board, header->peer))
+        keel_report_absent(agent, header->peer - board->first_rank, board->first_rank + waiter);
+    else
+        keel_ask_after(agent, header->peer, board->first_rank + waiter);
+}
+
+static void take_notice_of_rank(struct keel_connection *connection, const struct keel_message *notice)
 {
     struct keel_agent *agent = connection->agent;
     const struct keel_header *header = &notice->header;
-    struct keel_event event = {.rank = connection->process->rank, .epoch = header->epoch};
+    int rank = connection->process->rank;
+    struct keel_event event = {0};
     switch (header->type) {
     case KEEL_MSG_ALIVE:
         keel_deaths_watch(agent, connection->process, connection->pid);
@@ -133,45 +173,50 @@ static void take_notice(struct keel_connection *connection, const struct keel_me
         event.type = KEEL_EV_PROTECTS;
         break;
     case KEEL_MSG_TIMEOUT:
-        event.type = KEEL_EV_TIMEOUT;
-        event.timeout_ns = header->timeout_ns;
+        event = (struct keel_event){.type = KEEL_EV_TIMEOUT, .timeout_ns = header->timeout_ns};
         break;
     case KEEL_MSG_STEP_DONE:
-        event.type = KEEL_EV_STEP_DONE;
-        event.step = header->step;
+        event = (struct keel_event){.type = KEEL_EV_STEP_DONE, .step = header->step};
         break;
     case KEEL_MSG_LEFT:
         event.type = KEEL_EV_LEFT;
         break;
     case KEEL_MSG_DIFFERS:
-        keel_agent_say(agent, KEEL_WARNING, "rank %d does not start as it did the first time: %s", event.rank,
-                       (const char *)notice->payload);
         event.type = KEEL_EV_DIFFERS;
         break;
     case KEEL_MSG_READY:
-        on_ready(agent, event, header);
-        return;
+        event = readiness(&agent->board->pages[rank], header);
+        break;
     case KEEL_MSG_RELEASE:
         keel_memory_release(agent->memory, header->segment.serial);
         return;
     case KEEL_MSG_ABSENT:
-        if (header->epoch == agent->board->epoch && (unsigned)header->peer < (unsigned)agent->size)
-            keel_decide_absent(agent, header->peer, event.rank);
-        return;
-    case KEEL_MSG_FATAL:
-        on_fatal(agent, notice);
+        on_absent(agent, rank, header);
         return;
     default:
-        keel_log(KEEL_WARNING, "rank %d sent a message of unknown type %u", event.rank, header->type);
+        keel_log(KEEL_WARNING, "process %d sent a message of unknown type %u", (int)connection->pid,
+                 header->type);
         return;
     }
-    keel_decide(agent, event);
+    event.epoch = header->epoch;
+    keel_report_event(agent, rank, event, event.type == KEEL_EV_DIFFERS ? notice->payload : NULL);
 }
 
 void keel_request_serve(struct keel_connection *connection, const struct keel_message *message)
 {
-    if (message->header.type <= KEEL_MSG_STORE || !connection->process)
+    struct keel_agent *agent = connection->agent;
+    uint32_t type = message->header.type;
+    if (type == KEEL_MSG_STORE && connection->process)
+        keel_shared_store_ask(connection, message);
+    else if (type <= KEEL_MSG_STORE || (!connection->process && !is_couriers(connection)))
         answer_request(connection, message);
-    else
-        take_notice(connection, message);
+    else if (type == KEEL_MSG_FATAL)
+        on_fatal(agent, message);
+    else if (type == KEEL_MSG_ADDRESS)
+        keel_meeting_on_address(agent, connection->process ? connection->process->rank : KEEL_COURIER,
+                                message);
+    else if (connection->process)
+        take_notice_of_rank(connection, message);
+    else if (type == KEEL_MSG_REFILLED)
+        agent->courier.refilling = false;
 }

@@ -9,28 +9,6 @@
 
 #include "base/error.h"
 
-static bool all_ranks_live(const struct keel_agent *agent)
-{
-    for (int rank = 0; rank < agent->size; rank++) {
-        const struct keel_process *process = agent->ranks[rank].process;
-        if (!agent->board->pages[rank].exited && (!process || !process->pid || process->bystander))
-            return false;
-    }
-    return true;
-}
-
-/* The job counts as finished only if every rank answers the signal by exiting with status 0. */
-static void on_request_to_end(struct keel_agent *agent, int signal)
-{
-    if (agent->ending && agent->ending != KEEL_KILLED && signal == SIGINT) {
-        keel_agent_say(agent, KEEL_WARNING, "got SIGINT while the job was ending; killing the ranks");
-        keel_agent_end(agent, agent->exit_status = KEEL_EXIT_FAILED, SIGKILL);
-    } else if (!agent->ending) {
-        keel_agent_say(agent, KEEL_WARNING, "got SIG%s; passing it on to the ranks", sigabbrev_np(signal));
-        keel_agent_end(agent, all_ranks_live(agent) ? KEEL_EXIT_FINISHED : KEEL_EXIT_FAILED, signal);
-    }
-}
-
 /* The ranks are in process groups of their own, which Ctrl-Z does not reach. */
 static void suspend(struct keel_agent *agent)
 {
@@ -52,7 +30,7 @@ void keel_signals_on_signal(evutil_socket_t fd, short what, void *context)
         else if (signal == SIGUSR1 || signal == SIGUSR2)
             keel_ranks_signal(agent, signal);
         else
-            on_request_to_end(agent, signal);
+            keel_ending_on_request(agent, signal);
     }
 }
 

@@ -54,7 +54,11 @@ static int launch(struct keel_agent *agent, int their_socket, struct keel_error 
     if (rc != KEEL_OK)
         return rc;
     char **argv = spare_argv(agent, number);
-    rc = argv ? keel_spawn(agent, argv, "", 0, &spare->pipes, their_socket, &pid, err) : keel_fail_nomem(err);
+    rc = argv ? keel_spawn(agent,
+                           (struct keel_launch){
+                               .program = agent->command.program, .argv = argv, .extra_fd = their_socket},
+                           &spare->pipes, &pid, err)
+              : keel_fail_nomem(err);
     free(argv);
     keel_pipes_close_output(&spare->pipes);
     if (rc != KEEL_OK)
@@ -102,7 +106,7 @@ static struct keel_process *next_unborn(const struct keel_agent *agent)
 void keel_spare_ask(struct keel_agent *agent)
 {
     struct keel_process *process = next_unborn(agent);
-    char variables[512];
+    char variables[KEEL_VARIABLES_SIZE];
     if (!process || agent->spare.asked || agent->ending)
         return;
     struct iovec part = {variables, keel_environment_of(agent, process, variables)};
@@ -149,5 +153,5 @@ void keel_spare_listen(struct keel_agent *agent)
     spare->proven = true;
     keel_spare_ask(agent);
     if (strtol(rest, NULL, 10))
-        keel_decide(agent, (struct keel_event){.type = KEEL_EV_PROTECTS});
+        keel_report_event(agent, 0, (struct keel_event){.type = KEEL_EV_PROTECTS}, NULL);
 }

@@ -79,16 +79,25 @@ int keel_spawn_pipes(struct keel_agent *agent, int rank, int id, const char *log
     return rc;
 }
 
+static bool is_among(const char *variable, const char *variables, size_t size)
+{
+    for (const char *next = variables; next < variables + size; next += strlen(next) + 1)
+        if (strncmp(variable, next, strcspn(next, "=") + 1) == 0)
+            return true;
+    return false;
+}
+
 static char **join_environment(const char *variables, size_t size)
 {
-    size_t inherited = 0, count;
+    size_t inherited = 0, count = 0;
     while (environ[inherited])
         inherited++;
     char **all = calloc(inherited + size + 1, sizeof *all);
     if (!all)
         return NULL;
-    memcpy(all, environ, inherited * sizeof *all);
-    count = inherited;
+    for (size_t i = 0; i < inherited; i++)
+        if (!is_among(environ[i], variables, size))
+            all[count++] = environ[i];
     for (const char *next = variables; next < variables + size; next += strlen(next) + 1)
         all[count++] = (char *)next;
     return all;
@@ -126,7 +135,7 @@ static void become_child(const struct keel_agent *agent, const struct keel_pipes
     prctl(PR_SET_PDEATHSIG, SIGKILL); /* for sandboxes whose pipes send no signals */
     dup2(pipes->output[0], STDOUT_FILENO);
     dup2(pipes->output[1], STDERR_FILENO);
-    if (extra_fd >= 0)
+    if (extra_fd > 0)
         fcntl(extra_fd, F_SETFD, 0);
     setrlimit(RLIMIT_NOFILE, &agent->file_limit);
     for (size_t i = 0; i < KEEL_COUNT_OF(restored); i++)
@@ -148,10 +157,10 @@ static int await_exec(pid_t child, int report, const char *name, struct keel_err
                                         : strerror(cause));
 }
 
-int keel_spawn(const struct keel_agent *agent, char **argv, const char *variables, size_t variables_size,
-               const struct keel_pipes *pipes, int extra_fd, pid_t *pid_out, struct keel_error *err)
+int keel_spawn(const struct keel_agent *agent, struct keel_launch launch, const struct keel_pipes *pipes,
+               pid_t *pid_out, struct keel_error *err)
 {
-    char **environment = join_environment(variables, variables_size);
+    char **environment = join_environment(launch.variables ? launch.variables : "", launch.variables_size);
     int report[2], rc = environment ? make_pipe(report, err) : keel_fail_nomem(err);
     if (rc != KEEL_OK) {
         free(environment);
@@ -159,16 +168,34 @@ int keel_spawn(const struct keel_agent *agent, char **argv, const char *variable
     }
     pid_t child = fork();
     if (child == 0) {
-        become_child(agent, pipes, extra_fd);
-        execve(agent->command.program, argv, environment);
+        become_child(agent, pipes, launch.extra_fd);
+        execve(launch.program, launch.argv, environment);
         _exit(write(report[1], &errno, sizeof errno) < 0 ? 126 : 127);
     }
     keel_close(&report[1]);
     if (child < 0)
         rc = keel_fail(err, KEEL_ESYS, "cannot start a process: %s", strerror(errno));
-    else if ((rc = await_exec(child, report[0], argv[0], err)) == KEEL_OK)
+    else if ((rc = await_exec(child, report[0], launch.argv[0], err)) == KEEL_OK)
         *pid_out = child;
     keel_close(&report[0]);
     free(environment);
     return rc;
+}
+
+int keel_helper_start(struct keel_agent *agent, struct keel_launch launch, struct keel_helper *helper,
+                      struct keel_error *err)
+{
+    int rc = keel_spawn_pipes(agent, -1, 0, NULL, &helper->pipes, err);
+    if (rc == KEEL_OK && (rc = keel_spawn(agent, launch, &helper->pipes, &helper->pid, err)) != KEEL_OK)
+        keel_pipes_close(&helper->pipes);
+    keel_pipes_close_output(&helper->pipes);
+    return rc;
+}
+
+/* Closing its lifeline kills its process group. */
+void keel_helper_drop(struct keel_helper *helper)
+{
+    if (helper->pid)
+        keel_pipes_close(&helper->pipes);
+    helper->pid = 0;
 }

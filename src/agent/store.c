@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "control/bytes.h"
 
 /* A JSON object serves as the hash table: unchecked, its keys and strings may hold any bytes. */
 struct keel_store {
@@ -50,6 +51,41 @@ static int set(struct keel_store *store, const char *key, struct bytes value, st
 {
     json_t *string = json_stringn_nocheck(value.data, value.size);
     return json_object_set_new_nocheck(store->values, key, string) == 0 ? KEEL_OK : keel_fail_nomem(err);
+}
+
+/* Each key with its NUL, the size of its value, and the value. */
+struct keel_blob *keel_store_pack(const struct keel_store *store)
+{
+    struct keel_bytes packed = {0};
+    for (void *at = json_object_iter(store->values); at; at = json_object_iter_next(store->values, at)) {
+        const char *key = json_object_iter_key(at);
+        struct bytes value = get(store, key);
+        keel_bytes_append(&packed, key, strlen(key) + 1);
+        keel_bytes_append(&packed, &value.size, sizeof value.size);
+        keel_bytes_append(&packed, value.data, value.size);
+    }
+    struct keel_blob *blob = keel_blob_of(packed.data, packed.size);
+    keel_bytes_free(&packed);
+    return blob;
+}
+
+int keel_store_unpack(struct keel_store *store, const struct keel_blob *blob, struct keel_error *err)
+{
+    int rc = KEEL_OK;
+    keel_store_clear(store);
+    for (size_t at = 0; blob && at < blob->size && rc == KEEL_OK;) {
+        const char *key = blob->data + at;
+        struct bytes value = {.size = SIZE_MAX};
+        at += strnlen(key, blob->size - at) + 1 + sizeof value.size;
+        if (at <= blob->size)
+            memcpy(&value.size, blob->data + at - sizeof value.size, sizeof value.size);
+        if (at > blob->size || value.size > blob->size - at)
+            return keel_fail(err, KEEL_EINVAL, "the controller sent a malformed store");
+        value.data = blob->data + at;
+        at += value.size;
+        rc = set(store, key, value, err);
+    }
+    return rc;
 }
 
 static int add(struct keel_store *store, const char *key, int64_t *number, struct keel_error *err)

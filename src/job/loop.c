@@ -158,6 +158,7 @@ static int await_decision(struct keel_job *job, struct keel_resume *resume, stru
     job->page->phase = KEEL_PHASE_RECOVERY;
     struct keel_message ready = keel_message_of(KEEL_MSG_READY, job->epoch);
     ready.header.ready.replaceable = job->loop.record.whole && !job->foreign;
+    ready.header.ready.first = job->loop.first;
     ready.header.ready.drifted = job->loop.record.drifted;
     job->loop.record.drifted = false;
     keel_client_tell(job->client, &ready);

@@ -79,7 +79,7 @@ struct keel_links {
 
 /* ---- links.c ---- */
 
-void keel_timer_set(struct event *timer, int64_t ns);
+void keel_link_timer_set(struct event *timer, int64_t ns);
 
 /* A warning that strangers can cause, so only so many a second are written. */
 void keel_links_complain(struct keel_links *links, const char *format, ...)
@@ -108,7 +108,7 @@ void keel_stream_start(struct keel_link *link, const union keel_address *peer);
 
 /* Do what the socket allows now. Only `read` calls the owner, who may destroy everything. */
 void keel_stream_shake_hands(struct keel_link *link);
-void keel_stream_read(struct keel_link *link);
+void keel_stream_receive(struct keel_link *link);
 void keel_stream_write(struct keel_link *link);
 
 /* ---- dial.c ---- */

@@ -19,7 +19,7 @@ static void on_ready(evutil_socket_t fd, short what, void *context)
     else if (link->stage == KEEL_LINK_SHAKING_HANDS)
         keel_stream_shake_hands(link);
     else if (what & EV_READ)
-        keel_stream_read(link);
+        keel_stream_receive(link);
     else if (link->stage == KEEL_LINK_OPEN)
         keel_stream_write(link);
 }
@@ -50,7 +50,7 @@ static void report_end(struct keel_link *link)
 
 static void await_tick(struct keel_link *link)
 {
-    keel_timer_set(link->timer, link->links->patience_ns / KEEL_PATIENCE_TICKS);
+    keel_link_timer_set(link->timer, link->links->patience_ns / KEEL_PATIENCE_TICKS);
 }
 
 static void on_timer(evutil_socket_t fd, short what, void *context)
@@ -108,7 +108,7 @@ void keel_link_enter(struct keel_link *link, enum keel_link_stage stage)
     link->stage = stage;
     link->ticks = 0;
     if (stage == KEEL_LINK_ENDED)
-        keel_timer_set(link->timer, 0);
+        keel_link_timer_set(link->timer, 0);
     else if (stage == KEEL_LINK_OPEN && !link->closing)
         event_del(link->timer); /* from here on the kernel keeps the patience */
     else

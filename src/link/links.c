@@ -19,7 +19,7 @@ static struct timeval as_timeval(int64_t ns)
     return (struct timeval){.tv_sec = us / 1000000, .tv_usec = us % 1000000};
 }
 
-void keel_timer_set(struct event *timer, int64_t ns)
+void keel_link_timer_set(struct event *timer, int64_t ns)
 {
     struct timeval delay = as_timeval(ns);
     evtimer_add(timer, &delay);
@@ -32,7 +32,7 @@ void keel_links_complain(struct keel_links *links, const char *format, ...)
         return;
     }
     if (links->lines_logged++ == 0)
-        keel_timer_set(links->log_timer, LOG_WINDOW);
+        keel_link_timer_set(links->log_timer, LOG_WINDOW);
     char line[KEEL_WHY_SIZE + 2 * KEEL_ADDRESS_SIZE];
     va_list arguments;
     va_start(arguments, format);
@@ -61,7 +61,7 @@ static void on_check_due(evutil_socket_t fd, short what, void *context)
     int64_t next = keel_credentials_check(links->credentials, warning);
     if (next == KEEL_NEVER)
         return;
-    keel_timer_set(links->check_timer, next);
+    keel_link_timer_set(links->check_timer, next);
     TAILQ_FOREACH (link, &links->all, in_all)
         if ((link->stage == KEEL_LINK_GREETING || link->stage == KEEL_LINK_OPEN) &&
             !keel_credentials_admit(links->credentials, link->session))
@@ -94,7 +94,7 @@ int keel_links_create(struct event_base *base, const struct keel_tls_options *tl
         keel_links_destroy(links, 0);
         return rc;
     }
-    keel_timer_set(links->check_timer, 0);
+    keel_link_timer_set(links->check_timer, 0);
     *made = links;
     return KEEL_OK;
 }

@@ -63,7 +63,7 @@ static bool make_room(struct keel_links *links)
 static void pause_listening(struct keel_listener *listener)
 {
     event_del(listener->calling);
-    keel_timer_set(listener->pause, PAUSE);
+    keel_link_timer_set(listener->pause, PAUSE);
 }
 
 static void on_pause_over(evutil_socket_t fd, short what, void *context)

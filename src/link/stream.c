@@ -207,7 +207,7 @@ static void discard_input(struct keel_link *link)
         keel_link_finish(link, KEEL_LINK_CLOSED, "closed");
 }
 
-void keel_stream_read(struct keel_link *link)
+void keel_stream_receive(struct keel_link *link)
 {
     /* A turn ends only between records: bytes left inside OpenSSL would not wake the loop. */
     for (size_t total = 0;

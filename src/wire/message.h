@@ -112,6 +112,7 @@ struct keel_header {
         struct {
             uint8_t replaceable; /* a process could take over from this one while the others live on */
             uint8_t drifted;     /* the prologue gave other results than the first time */
+            uint64_t first;      /* the loop's first step */
         } ready;
         struct {
             int32_t kind, culprits;
