@@ -4,14 +4,26 @@
 #include <rdma/fi_cm.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/random.h>
 
 #include "base/error.h"
+#include "base/memfd.h"
 #include "base/util.h"
 
 /* TCP leaves in the socket what finds no buffer; hardware has to send it again. */
 #define BUFFERS_OVER_TCP 16
 #define BUFFERS 128
+
+/* The `net` provider of libfabric 1.17 leaves its descriptor readable for good, so only changes may count. */
+static void watch_queue(struct keel_endpoint *end)
+{
+    int fd;
+    if (fi_control(&end->cq->fid, FI_GETWAIT, &fd) == 0 &&
+        (end->wait_fd = epoll_create1(EPOLL_CLOEXEC)) >= 0 &&
+        epoll_ctl(end->wait_fd, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN | EPOLLET}) != 0)
+        keel_close(&end->wait_fd);
+}
 
 static int open_queue(struct keel_net *net)
 {
@@ -20,8 +32,7 @@ static int open_queue(struct keel_net *net)
     const struct fi_info *info = net->provider.info;
     attributes.size = info->tx_attr->size + info->rx_attr->size;
     if (net->thread.kick_fd >= 0 && fi_cq_open(end->domain, &attributes, &end->cq, NULL) == 0) {
-        if (fi_control(&end->cq->fid, FI_GETWAIT, &end->wait_fd) != 0)
-            end->wait_fd = -1;
+        watch_queue(end);
         return 0;
     }
     attributes.wait_obj = FI_WAIT_NONE;
@@ -133,6 +144,7 @@ void keel_endpoint_close(struct keel_net *net)
         close_regions(end);
     CLOSE(end->ep);
     close_regions(end);
+    keel_close(&end->wait_fd);
     CLOSE(end->cq);
     CLOSE(end->av);
     CLOSE(end->domain);
