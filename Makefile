@@ -1,20 +1,27 @@
 # The usual jobs. CMakeLists.txt describes the build itself.
 BIN := .venv/bin
-# pip has run since pyproject.toml last changed.
+# The packages have been installed since pyproject.toml last changed.
 INSTALLED := .venv/keel-installed
+# Tests that run side by side. Many mostly wait, so there are more than processors.
+TEST_JOBS ?= $(shell echo $$(($$(nproc) + 2)))
 
 # $(call build,FOLDER,CMAKE FLAGS)
 build = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) && cmake --build $(1)
 
+# $(call build_tests,FOLDER,SANITIZERS)
+build_tests = $(call build,$(1),-DKEEL_TESTS=ON -DKEEL_SANITIZE=$(2))
+ASAN := address,undefined
+
 # $(call test_build,FOLDER,SANITIZERS,PYTEST MARKERS)
 define test_build
-$(call build,$(1),-DKEEL_TESTS=ON -DKEEL_SANITIZE=$(2))
-ctest --test-dir $(1) --output-on-failure --no-tests=error
-TEST_BUILD=$(1) $(BIN)/pytest -m '$(3)'
+$(call build_tests,$(1),$(2))
+ctest --test-dir $(1) --output-on-failure --no-tests=error -j $(TEST_JOBS)
+TEST_BUILD=$(1) $(BIN)/pytest -n $(TEST_JOBS) -m '$(3)'
 endef
 
-.PHONY: all demo python venv test test-plain test-asan test-tsan soak bench lint format clean
+.PHONY: all demo python venv test test-builds test-plain test-asan test-tsan soak bench lint format clean
 .NOTPARALLEL:
+MAKEFLAGS += --no-print-directory
 
 all: packages-build
 	$(call build,build)
@@ -25,12 +32,19 @@ demo: all
 python: all venv
 	ln -sf ../../build/bin/keel ../../build/bin/keel-train $(BIN)/
 
-test: packages-test python lint test-plain test-asan
+# PyTorch downloads while the Debian packages are installed and the C code is built.
+test: packages-python
+	$(MAKE) venv & $(MAKE) test-builds; status=$$?; wait $$! && exit $$status
+	$(MAKE) lint test-plain test-asan
+
+test-builds: packages-test+bench
+	$(call build_tests,build,)
+	$(call build_tests,build-asan,$(ASAN))
 
 test-plain: packages-test python
 	$(call test_build,build,,not soak)
 
-test-asan: SANITIZERS := address,undefined
+test-asan: SANITIZERS := $(ASAN)
 test-tsan: SANITIZERS := thread
 test-asan test-tsan: test-%: packages-test venv
 	$(call test_build,build-$*,$(SANITIZERS),not soak and not torch)
@@ -44,7 +58,7 @@ bench: packages-bench python
 	$(BIN)/python bench/run.py
 
 # The benchmarks are linted too, which takes MPI's headers.
-lint: packages-test packages-bench venv
+lint: packages-test+bench venv
 	scripts/lint
 
 format: packages-test venv
@@ -56,9 +70,8 @@ clean:
 venv: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml | packages-python
-	test -x $(BIN)/pip || python3 -m venv .venv
-	$(BIN)/pip install --disable-pip-version-check -e '.[torch,dev]'
+	scripts/install-python
 	touch $@
 
 packages-%:
-	@scripts/install-packages build $*
+	@scripts/install-packages build $(subst +, ,$*)

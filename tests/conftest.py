@@ -8,6 +8,15 @@ from hosts import Network, Unavailable
 from slurm import Slurm
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """For -n: slow tests go first, and those that share a module's fixture go to one process."""
+    items.sort(key=lambda item: not item.get_closest_marker("torch"))
+    for item in items:
+        if any(found[-1].scope == "module" for found in item._fixtureinfo.name2fixturedefs.values()):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 @pytest.fixture
 def start(tmp_path):
     """Start `keel run ARGS...` in the test's own folder. Whatever still runs at the end is killed."""

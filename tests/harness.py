@@ -27,11 +27,13 @@ def clean_environment(extra=None):
     return kept | {name: str(value) for name, value in (extra or {}).items()}
 
 
-def wait_until(condition, what, explain=lambda: "", pause=0.002):
-    deadline = time.monotonic() + DEADLINE
+def wait_until(condition, what, explain=lambda: ""):
+    """Looks less often as time passes, which leaves the processors to the jobs."""
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"no {what} within {DEADLINE} s\n{explain()}"
-        time.sleep(pause)
+        waited = time.monotonic() - began
+        assert waited < DEADLINE, f"no {what} within {DEADLINE} s\n{explain()}"
+        time.sleep(min(0.002 + waited / 50, 0.03))
     return result
 
 

@@ -83,7 +83,7 @@ class Slurm(contextlib.ExitStack):
         self.wait_for(lambda: not self.ask("squeue", "-h"), "end of Slurm's jobs")
 
     def wait_for(self, condition, what):
-        return wait_until(condition, what, self.report, pause=0.05)
+        return wait_until(condition, what, self.report)
 
     def report(self):
         return "\n".join(f"--- {log.name}\n{log.read_text()[-2000:]}" for log in self.folder.glob("*.out"))
