@@ -211,13 +211,16 @@ def test_too_few_descriptors_get_one_message(run):
     "-fsanitize" in (BUILD / "compile_commands.json").read_text(), reason="sanitizers need all the addresses"
 )
 def test_too_little_address_space_gets_one_message(start):
-    """Lowers the limit from ample until it is too low, in steps smaller than the group's segment."""
+    """Lowers the ranks' limit from ample until it is too low, in steps smaller than the group's segment."""
+
+    def start_within(mib):
+        return start("-n", 8, "prlimit", f"--as={mib << 20}", *TRAIN, 1)
+
     for mib in range(20, 0, -1):
-        job = start("-n", 8, *TRAIN, 1, preexec_fn=limit("AS", mib << 20))
-        if job.wait_event("finished")["status"] != 0:
+        if start_within(mib).wait_event("finished")["status"] != 0:
             break
     for lower in mib, mib - 2:
-        job = start("-n", 8, *TRAIN, 1, preexec_fn=limit("AS", lower << 20)).finish(1)
+        job = start_within(lower).finish(1)
         assert re.match("cannot map .* of shared memory.* `ulimit -v`", only_message(job))
 
 
