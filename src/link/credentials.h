@@ -5,7 +5,7 @@
 
 #include "base/settings.h"
 
-#define KEEL_SAME_JOB_ADVICE "check that all nodes have the same --rdzv-id, --nnodes and ports"
+#define KEEL_SAME_JOB_ADVICE "check that all nodes have the same --rdzv-id and ports"
 
 enum { KEEL_KEY_SIZE = 32, KEEL_WHY_SIZE = 768 };
 
