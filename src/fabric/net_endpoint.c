@@ -4,39 +4,52 @@
 #include <rdma/fi_cm.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/epoll.h>
 #include <sys/random.h>
 
 #include "base/error.h"
-#include "base/memfd.h"
 #include "base/util.h"
 
 /* TCP leaves in the socket what finds no buffer; hardware has to send it again. */
 #define BUFFERS_OVER_TCP 16
 #define BUFFERS 128
 
-/* The `net` provider of libfabric 1.17 leaves its descriptor readable for good, so only changes may count. */
-static void watch_queue(struct keel_endpoint *end)
+/* The provider `net` of libfabric 1.17 never clears the descriptor of a queue, but only that of a wait set.
+ * Version 2 has deprecated those, and marks their inline functions so. */
+static void open_wait_set(struct keel_net *net, struct fi_cq_attr *queue)
 {
-    int fd;
-    if (fi_control(&end->cq->fid, FI_GETWAIT, &fd) == 0 &&
-        (end->wait_fd = epoll_create1(EPOLL_CLOEXEC)) >= 0 &&
-        epoll_ctl(end->wait_fd, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN | EPOLLET}) != 0)
-        keel_close(&end->wait_fd);
+    struct fid_fabric *fabric = net->provider.fabric;
+    if (strcmp(net->provider.info->fabric_attr->prov_name, "net") != 0 ||
+        fabric->ops->wait_open(fabric, &(struct fi_wait_attr){.wait_obj = FI_WAIT_FD}, &net->end.wait_set) !=
+            0)
+        return;
+    queue->wait_obj = FI_WAIT_SET;
+    queue->wait_set = net->end.wait_set;
 }
 
 static int open_queue(struct keel_net *net)
 {
     struct keel_endpoint *end = &net->end;
-    struct fi_cq_attr attributes = {.format = FI_CQ_FORMAT_MSG, .wait_obj = FI_WAIT_FD};
     const struct fi_info *info = net->provider.info;
-    attributes.size = info->tx_attr->size + info->rx_attr->size;
-    if (net->thread.kick_fd >= 0 && fi_cq_open(end->domain, &attributes, &end->cq, NULL) == 0) {
-        watch_queue(end);
-        return 0;
-    }
-    attributes.wait_obj = FI_WAIT_NONE;
-    return fi_cq_open(end->domain, &attributes, &end->cq, NULL);
+    struct fi_cq_attr plain = {.format = FI_CQ_FORMAT_MSG, .size = info->tx_attr->size + info->rx_attr->size};
+    struct fi_cq_attr waitable = plain;
+    waitable.wait_obj = FI_WAIT_FD;
+    if (net->thread.kick_fd >= 0)
+        open_wait_set(net, &waitable);
+    if (net->thread.kick_fd < 0 || fi_cq_open(end->domain, &waitable, &end->cq, NULL) != 0)
+        return fi_cq_open(end->domain, &plain, &end->cq, NULL);
+    if (fi_control(end->wait_set ? &end->wait_set->fid : &end->cq->fid, FI_GETWAIT, &end->wait_fd) != 0)
+        end->wait_fd = -1;
+    return 0;
+}
+
+bool keel_endpoint_may_sleep(struct keel_net *net)
+{
+    struct keel_endpoint *end = &net->end;
+    if (!end->wait_set)
+        return fi_trywait(net->provider.fabric, &(struct fid *){&end->cq->fid}, 1) == 0;
+    /* This clears the descriptor whether or not the queue is empty. */
+    end->wait_set->ops->wait(end->wait_set, 0);
+    return !keel_net_poll(net);
 }
 
 /* Returns the call that failed, or NULL. */
@@ -144,8 +157,8 @@ void keel_endpoint_close(struct keel_net *net)
         close_regions(end);
     CLOSE(end->ep);
     close_regions(end);
-    keel_close(&end->wait_fd);
     CLOSE(end->cq);
+    CLOSE(end->wait_set);
     CLOSE(end->av);
     CLOSE(end->domain);
     if (end->domain)

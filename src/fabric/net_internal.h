@@ -104,7 +104,8 @@ struct keel_endpoint {
     struct fid_av *av;
     struct fid_cq *cq;
     struct fid_ep *ep;
-    int wait_fd; /* or -1 */
+    struct fid_wait *wait_set; /* or NULL */
+    int wait_fd;               /* or -1 */
     struct keel_address own;
     const struct keel_address *addresses;
     struct keel_peer **peers; /* NULL until they are set; each NULL until it is used */
@@ -153,6 +154,8 @@ void keel_net_print(enum keel_net_level level, const char *format, ...) __attrib
 /* net_endpoint.c. These and the following are called with the lock held. */
 int keel_endpoint_open(struct keel_net *net, uint32_t epoch, struct keel_error *err);
 void keel_endpoint_close(struct keel_net *net);
+/* Whether all that happens from now on will show on wait_fd. It may end transfers. */
+bool keel_endpoint_may_sleep(struct keel_net *net);
 /* Returns 0 or libfabric's negative code. */
 int keel_endpoint_register(struct keel_net *net, void *memory, size_t size, uint64_t access,
                            struct fid_mr **region);

@@ -6,7 +6,6 @@
 #include <sched.h>
 #include <signal.h>
 #include <string.h>
-#include <sys/epoll.h>
 #include <sys/eventfd.h>
 
 #include "base/clock.h"
@@ -19,8 +18,6 @@
 #define NAP (2 * KEEL_MS)
 #define SHORTEST_SLEEP (20 * KEEL_US)
 #define LONGEST_SLEEP (2 * KEEL_MS)
-/* A provider may leave work undone without showing it anew. */
-#define LONGEST_WATCH (100 * KEEL_MS)
 
 /* With nothing to sleep on: the longer it has been quiet, the longer the sleep. */
 static int64_t blind_sleep(struct keel_net *net)
@@ -56,9 +53,8 @@ static void serve(struct keel_net *net)
 {
     struct keel_endpoint *end = &net->end;
     uint64_t endings = net->endings;
-    if (end->peers && end->wait_fd >= 0)
-        epoll_wait(end->wait_fd, &(struct epoll_event){0}, 1, 0); /* what it shows is about to be handled */
     bool busy = keel_net_poll(net);
+    bool quiet = !busy && end->peers && end->wait_fd >= 0 && keel_endpoint_may_sleep(net);
     if (net->endings != endings) {
         keel_bell_fence();
         keel_bell_ring(net->bell);
@@ -68,9 +64,8 @@ static void serve(struct keel_net *net)
     } else if (busy) {
         pthread_mutex_unlock(&net->lock);
         pthread_mutex_lock(&net->lock);
-    } else if (end->wait_fd >= 0 &&
-               fi_trywait(net->provider.fabric, &(struct fid *){&end->cq->fid}, 1) == 0) {
-        doze(net, end->wait_fd, KEEL_LESSER(keel_net_next_retry(net), keel_now() + LONGEST_WATCH));
+    } else if (quiet) {
+        doze(net, end->wait_fd, keel_net_next_retry(net));
     } else {
         doze(net, -1, end->wait_fd >= 0 ? 0 : keel_now() + blind_sleep(net));
     }

@@ -297,6 +297,19 @@ static void the_thread_serves_a_peer_that_never_polls(void **state)
     assert_int_equal(outcome(&received), KEEL_OK);
 }
 
+static void an_idle_thread_sleeps_even_with_a_peer_gone(void **state)
+{
+    struct keel_transfer lost;
+    (void)state;
+    pass(0, 1, LONG);
+    keel_net_leave(nets[2]);
+    keel_net_send(nets[0], 2, 1, source, 1, &lost);
+    clock_t before = clock();
+    usleep(200000);
+    assert_in_range(clock() - before, 0, CLOCKS_PER_SEC / 20);
+    keel_net_leave(nets[0]);
+}
+
 static void completions_are_read_in_batches_of_the_given_size(void **state)
 {
     (void)state;
@@ -379,7 +392,10 @@ static int run_on(char *library, char *provider, bool thread, int cq_entries)
         WITH_PEERS(an_old_epochs_message_and_key_are_refused),
         cmocka_unit_test_teardown(a_dead_peer_has_delivered_and_holds_up_nobody, tear_down),
     };
-    static const struct CMUnitTest threaded[] = {WITH_PEERS(the_thread_serves_a_peer_that_never_polls)};
+    static const struct CMUnitTest threaded[] = {
+        WITH_PEERS(the_thread_serves_a_peer_that_never_polls),
+        WITH_PEERS(an_idle_thread_sleeps_even_with_a_peer_gone),
+    };
     options = (struct keel_net_options){library, provider, cq_entries, thread, 0};
     printf("%s%s, %s thread\n", *library ? "strict " : "", provider, thread ? "a" : "no");
     return cmocka_run_group_tests(tests, NULL, NULL) +
