@@ -12,6 +12,9 @@
 
 /* No ring is ever missed; this only bounds how long a dead agent goes unnoticed. */
 #define LONGEST_SLEEP (2 * KEEL_SECOND)
+/* A transfer fails because a neighbour has gone, and the epoch then ends. If it does not, only the connection
+ * has broken, and this courier's exit brings a new epoch about. */
+#define TIME_FOR_NEW_EPOCH (10 * KEEL_SECOND)
 
 static int greet(struct keel_courier *courier, struct keel_error *err)
 {
@@ -72,6 +75,7 @@ static void leave_epoch(struct keel_courier *courier)
 {
     keel_meeting_leave(&courier->meeting);
     courier->begun = false;
+    courier->gives_up_at = KEEL_NEVER;
     for (int i = 0; i < courier->wards; i++)
         for (int area = 0; area < KEEL_AREAS; area++)
             courier->keepers[i].shelves[area].window = NULL;
@@ -106,7 +110,9 @@ static int advance_talks(struct keel_courier *courier, struct keel_error *err)
                      : keel_sender_advance(courier, &courier->senders[i - courier->wards], err);
         if (rc == KEEL_OK)
             result = KEEL_OK;
-        else if (rc != KEEL_PENDING && rc != KEEL_EPEER)
+        else if (rc == KEEL_EPEER)
+            courier->gives_up_at = KEEL_LESSER(courier->gives_up_at, keel_now() + TIME_FOR_NEW_EPOCH);
+        else if (rc != KEEL_PENDING)
             return rc;
     }
     if (courier->refilling)
@@ -127,6 +133,9 @@ static int advance(struct keel_courier *courier, struct keel_error *err)
     int rc = keel_meeting_poll(&courier->meeting, err);
     if (rc != KEEL_OK)
         return rc;
+    if (keel_now() >= courier->gives_up_at)
+        return keel_fail(err, KEEL_EPEER, "the courier has lost its connection to node %d or %d",
+                         courier->ward, courier->buddy);
     if (!courier->begun)
         begin_talks(courier);
     return advance_talks(courier, err);
@@ -180,7 +189,7 @@ int keel_courier_run(void)
     if (rc == KEEL_OK && (rc = find_neighbours(&courier, &err)) == KEEL_OK &&
         (rc = open_net(&courier, &err)) == KEEL_OK)
         rc = work(&courier, &err);
-    if (rc != KEEL_EENDED && courier.board)
+    if (rc != KEEL_EENDED && rc != KEEL_EPEER && courier.board)
         keel_client_fatal(courier.client, courier.board->epoch,
                           rc == KEEL_ENOMEM ? KEEL_FAULT_MEMORY : KEEL_FAULT_LINK, NULL, 0, err.text);
     else if (rc != KEEL_EENDED)

@@ -82,8 +82,9 @@ struct keel_courier {
     struct keel_client *client;
     struct keel_board *board;
     struct keel_meeting meeting;
-    int buddy, ward; /* the nodes after and before this one */
-    int wards;       /* the ranks of the one before */
+    int buddy, ward;     /* the nodes after and before this one */
+    int wards;           /* the ranks of the one before */
+    int64_t gives_up_at; /* after a failed transfer, unless the epoch ends; else KEEL_NEVER */
     bool refilling;
     bool begun; /* the talks of this epoch */
     struct keel_sender *senders;

@@ -47,6 +47,8 @@ static void perform(const char *act, const char *place, uint64_t step)
         _exit(strcmp(act, "fail") == 0 ? 3 : 0);
     while (strcmp(act, "hang") == 0)
         pause();
+    while (strcmp(act, "wait") == 0 && access("go", F_OK) != 0)
+        usleep(1000);
 }
 
 const char *faults_strike(const char *place, uint64_t step)

@@ -148,6 +148,8 @@ int main(int argc, char **argv)
     check(keel_protect(job, "private", private_state, sizeof private_state, KEEL_OWN, &err));
     check(keel_protect(job, "weights", weights, sizeof weights, KEEL_REPLICATED, &err));
     set_up();
+    if (keel_is_replacement(job))
+        faults_trap(faults_strike("load", 0), weights, sizeof weights);
     while (check(keel_next_step(job, 0, total, &step, &err)) == KEEL_OK && train(step))
         continue;
     faults_strike("epilogue", 0);
