@@ -18,7 +18,9 @@ def couriers(job):
     """By the agents' own word: the logs name each one that was started."""
     logs = "".join(path.read_text() for path in (job.folder / "logs").glob("ttp_log*"))
     agents = {job[node].process.pid for node in job.nodes()}
-    return [pid for pid in map(int, re.findall(r"the courier is process (\d+)", logs)) if parent(pid) in agents]
+    return [
+        pid for pid in map(int, re.findall(r"the courier is process (\d+)", logs)) if parent(pid) in agents
+    ]
 
 
 def parent(pid):

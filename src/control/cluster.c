@@ -26,11 +26,12 @@ static bool is_member(const struct keel_cluster *c, const struct keel_blob *view
     return view && keel_scene_seat(keel_scene_in(c, view), packet->node)->member == packet->from;
 }
 
-/* An agreed view that is newer than all the sender knows, and does not have it, has dropped it. */
+/* An agreed view that does not have the sender has dropped it, unless the sender knows of a newer one. It may
+ * have accepted its own eviction, and not heard that it was agreed. */
 static bool was_evicted(const struct keel_cluster *c, const struct keel_packet *packet)
 {
     return c->committed && !is_member(c, c->committed, packet) && !is_member(c, c->accepted, packet) &&
-           packet->accepted.term && keel_stamp_after(keel_stamp_of(c->committed), packet->accepted);
+           packet->accepted.term && !keel_stamp_after(packet->accepted, keel_stamp_of(c->committed));
 }
 
 static void on_pong(struct keel_cluster *c, const struct keel_packet *packet)
