@@ -1,7 +1,7 @@
 """Every root-cause scenario of Ascend FaultDiag, by its code there, in both of HCCL's formats."""
 
 import pytest
-from diagnosing import Ascend, diagnose, write
+from diagnosing import Ascend, diagnose, kernel, write
 
 SCENARIOS = []
 RENDEZVOUS = "topo exchange agent get socket timeout! timeout[120]"
@@ -191,6 +191,13 @@ def transport_chain_with_two_digit_devices_132(job):
         job.log(rank, 200, f"Transport init error! remoteIpAddr[{job.server(peer)}/{job.device(peer)}]")
 
 
+@scenario("link-setup", [])
+def transport_errors_without_a_chain_133(job):
+    job.join()
+    for rank in range(4):
+        job.log(rank, 200, "Transport init error! createLink para:remoteIpAddr[]")
+
+
 @scenario("collective-timeout", [3])
 def group_ranks_become_global(job):
     job.join()
@@ -228,6 +235,60 @@ def test_scenario(tmp_path, build, kind, ranks, form):
     assert (found["class"], found["root_ranks"]) == (kind, ranks)
     if ranks and "121" not in build.__name__:
         assert found["root_hosts"] == sorted({f"worker-{rank // 2}" for rank in ranks})
+
+
+def test_without_a_plog_nobody_is_blamed_115(tmp_path):
+    found = diagnose(write(tmp_path, {"worker-0/messages": [kernel("worker-0", "eth0: renamed")]}))
+    assert (found["class"], found["root_ranks"]) == ("none", [])
+    assert "the job's own output" in found["missing"]
+
+
+def test_a_plog_with_nothing_usable_blames_nobody_127(tmp_path):
+    found = diagnose(write(tmp_path, {"worker-0/process_log/debug/plog/plog-500_1.log": ["cut sho"]}))
+    assert (found["class"], found["root_ranks"]) == ("none", [])
+    assert "Nothing says that the job finished" in found["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("code", "kind"), [("MIE05E01001A", "network-link"), ("MIE05E01001B", "link-setup")], ids=["129", "131"]
+)
+@pytest.mark.parametrize(("links", "ranks"), [([(0, 3)], [0, 3]), ([(0, 2), (1, 2)], [2])])
+def test_mindie_names_the_ends_of_its_links(tmp_path, code, kind, links, ranks):
+    head = "[2025-03-01 10:00:00.120+08:00] [81] [85] [llm]"
+    logs = [
+        [
+            f"{head} [INFO] [a.py:9] : local link info: global_rank = {rank}, local_host_ip = 10.0.0.1, "
+            f"local_device_ip = 10.9.0.{rank}, local_physical_device_id = {rank % 2}."
+        ]
+        for rank in range(4)
+    ]
+    for rank, peer in links:
+        logs[rank].append(f"{head} [ERROR] [a.py:9] : No link from 10.9.0.{rank} to 10.9.0.{peer}: {code}")
+    files = {f"worker-{n // 2}/mindie/log/debug/mindie-llm_{n}_1.log": log for n, log in enumerate(logs)}
+    found = diagnose(write(tmp_path, files))
+    assert (found["class"], found["root_ranks"]) == (kind, ranks)
+    assert found["root_hosts"] == sorted({f"worker-{rank // 2}" for rank in ranks})
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "rule"),
+    [
+        ("link status: UP", "link status: UP", "hccl.notify-timeout"),
+        ("link status: UP", "link status: DOWN", "npu.port-changed"),
+        ("link status: DOWN", "link status: UP", "hccl.notify-timeout"),
+        ("link status: DOWN", "link status: DOWN", "npu.no-link"),
+        ("link status: UP", "no such device", "npu.vanished"),
+    ],
+)
+def test_an_npus_state_before_against_after(tmp_path, before, after, rule):
+    job = Ascend()
+    all_time_out(job)
+    for name, state in ("before", before), ("after", after):
+        blocks = ["hccn_tool -i 11 -link -g", "link status: UP", "", "hccn_tool -i 12 -link -g", state]
+        job.files[f"worker-1/environment_check/npu_info_{name}.txt"] = blocks
+    found = diagnose(write(tmp_path, job.files))
+    assert found["rule"] == rule
+    assert found["root_hosts"] == ([] if rule.startswith("hccl") else ["worker-1"])
 
 
 def test_a_skew_past_the_timeout_does_not_make_a_host_late(tmp_path):

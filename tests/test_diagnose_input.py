@@ -44,6 +44,7 @@ FORMS = {
     "colour": TEXT.replace("space", "\x1b[1;31mspace\x1b[0m").replace("[rank", "\x1b[36m[rank"),
     "progress-bar": TEXT.replace("[rank1]", "\r 9%|#| 9/99 [00:01<00:09]\r10%|#| 10/99 [00:01<00:09][rank1]"),
     "invalid-utf-8": DATA.replace(b"OSError", b"\xff\xc3 OSError"),
+    "no-break-spaces": TEXT.replace(" ", "\xa0").replace("OSError", "© OSError"),
     "utf-8-mark": TEXT.encode("utf-8-sig"),
     "utf-16": TEXT.encode("utf-16"),
     "utf-16-be-unmarked": TEXT.encode("utf-16-be"),
@@ -54,6 +55,9 @@ FORMS = {
     "gzip": gzip.compress(DATA),
     "bzip2": bz2.compress(DATA),
     "xz": lzma.compress(DATA),
+    # Python packs neither of these: each is one frame with one stored block.
+    "zstd": bytes.fromhex("28b52ffd0058") + (len(DATA) << 3 | 1).to_bytes(3, "little") + DATA,
+    "lz4": bytes.fromhex("04224d18604082") + (len(DATA) | 1 << 31).to_bytes(4, "little") + DATA + bytes(4),
     "nested": zipped({"a.tgz": tar({"../x/train.log.gz": gzip.compress(TEXT.encode("utf-16"))})}),
 }
 

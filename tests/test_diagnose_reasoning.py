@@ -40,6 +40,10 @@ def deepspeed_ends(code):
     return [*kills, f"[ERROR] [launch.py:9:sigkill_handler] ['python'] exits with return code = {code}"]
 
 
+def bar(count):
+    return f" {count}0%|####  | {count}/10 [00:09<00:09, 1.0it/s]"
+
+
 CASES = {
     "DeepSpeed tells of a kill after its own": ("crash-signal", [], deepspeed_ends(-9)),
     "DeepSpeed tells of an abort after its kills": ("crash-signal", [], deepspeed_ends(-6)),
@@ -237,6 +241,74 @@ CASES = {
             "run/attempt_1/1/stderr.log": ["OSError: [Errno 28] No space left on device"],
         },
     ),
+    "a count of NaNs is no NaN": ("none", [], ["step 1 loss: nan_count=0"]),
+    "a count of NaNs is progress": ("none", [], [OOM, *(f"{s}, nan_count=0" for s in steps(1))]),
+    "a best loss starts at infinity": ("none", [], ["{'best_loss': inf, 'epochs': 3}"]),
+    "a bar that moves": ("none", [], [OOM, bar(4), bar(5)]),
+    "a bar that is drawn again": ("device-oom", [], [bar(4), OOM, bar(4), bar(4)]),
+    "a server that answers again": ("none", [], ["KeyError: 1", *['"POST /v1 HTTP/1.1" 200 OK'] * 2]),
+    "an error that is tried again": ("none", [], ["[rank1]: Stale file handle, retrying in 2 s"]),
+    "a library's warning": ("none", [], ["libibverbs: Warning: RLIMIT_MEMLOCK is 64 bytes."]),
+    "ranks part after a good end": (
+        "none",
+        [],
+        ["Training complete.", "[rank1]:[W TCPStore.cpp:9] recvValue failed on the socket"],
+    ),
+    "a failed save after a good end": ("disk-full", [], ["Training complete.", "No space left on device"]),
+    "source text in a boxed traceback": (
+        "app-exception",
+        [],
+        ['│ 9 │ say("CUDA out of memory") │', "KeyError: 1"],
+    ),
+    "a missing library that was not needed": (
+        "app-exception",
+        [1],
+        ["libfast.so: cannot open shared object file", *raised(1, "KeyError: 1"), failed(1)],
+    ),
+    "spawn tells of the error after its stops": (
+        "app-exception",
+        [2],
+        [
+            "Terminating process 82 via signal SIGTERM",
+            "-- Process 2 terminated with the following error:",
+            "KeyError: 1",
+        ],
+    ),
+    "a signal's handler aborts": ("crash-signal", [2], ["[2] Caught a Segmentation fault", ABORT]),
+    "links break after a kill": (
+        "crash-signal",
+        [1],
+        {"a": [torchrun("Transport retry count exceeded", 660)], "b": [stopped(0), failed(1, -9)]},
+    ),
+    "Slurm stops a step for a task's failure": (
+        "unknown",
+        [],
+        [TIME_LIMIT.replace("TIME LIMIT", "TASK FAILURE"), "srun: Job step aborted"],
+    ),
+    "Hydra's exit code is a signal": ("crash-signal", [], ["=   EXIT CODE: 9", "assert (!closed) failed"]),
+    "the last frame names the class": (
+        "data-io",
+        [],
+        ['  File "/usr/lib/python3.11/tarfile.py", line 9, in next', "    read()", "ValueError: 7"],
+    ),
+    "an outer frame does not": (
+        "app-exception",
+        [],
+        ['  File "/v/arguments.py", line 9, in run', *['  File "a.py", line 9, in f'] * 6, "ValueError: 7"],
+    ),
+    "the first rank to refuse a setting speaks for all": (
+        "bad-config",
+        [],
+        [*raised(0, "ValueError: --fast needs --wide"), stopped(1), failed(0)],
+    ),
+    "a wrapper's words are not the exception's": (
+        "numerical",
+        [1],
+        [
+            *raised(1, "ValueError: Caught ValueError in DataLoader worker process 0."),
+            *raised(1, "ValueError: w is inf"),
+        ],
+    ),
     "a rotated log": (
         "none",
         [],
@@ -257,6 +329,17 @@ def test_case(tmp_path, name):
         ("app-exception", "struct.error: bad char in struct format"),
         ("app-exception", "subprocess.TimeoutExpired: Command 'ls' timed out"),
         ("app-exception", "torch._dynamo.exc.Unsupported: a generator"),
+        ("app-exception", "TypeError: '<' not supported between instances of 'a' and 'b'"),
+        ("app-exception", "RuntimeError: changed by an inplace operation: it is at version 2"),
+        ("app-exception", "KeyError: 'config'"),
+        ("bad-config", "ValueError: mode must be one of 'a', 'b'"),
+        ("data-io", "OSError: [Errno 107] Transport endpoint is not connected"),
+        ("data-io", "OSError: [Errno 39] Directory not empty: 'a'"),
+        ("data-io", "RuntimeError: shard 7 is corrupt"),
+        ("device-hardware", "RuntimeError: ACL stream synchronize failed, error code:507054"),
+        ("numerical", "ValueError:the output is NAN!"),
+        ("port-in-use", "ValueError: port 8000 is in use"),
+        ("version-mismatch", "TypeError: Trainer() got an unexpected keyword argument 'a'"),
         ("bad-config", "ModuleNotFoundError: No module named 'tbe'"),
         ("data-io", "av.error.InvalidDataError: clip-7"),
         ("data-io", "soundfile.LibsndfileError: take-7"),

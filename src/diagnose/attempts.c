@@ -45,6 +45,28 @@ static void drop_older_keel_jobs(struct keel_case *c)
     keel_map_free(&older);
 }
 
+/* Each of Keel's nodes has a folder. One that did not see the last recovery had been lost before it. */
+static void drop_replaced_keel_nodes(struct keel_case *c)
+{
+    const struct keel_rule *recovered = keel_rules_find(c->rules, "keel.recovered");
+    struct keel_map steps = {0}; /* of each folder's last recovery, from 1; 0 for none */
+    int32_t newest = 0;
+    KEEL_EACH_CLUE (clue, c) {
+        const struct keel_place *place = &c->places[clue->source];
+        if (!(clue->flags & LINE_KEEL) || place->superseded || clue->standing == STANDING_DROPPED)
+            continue;
+        int32_t *step = keel_map_at(&steps, (uint64_t)place->folder);
+        bool counts = clue->rule == recovered && clue->number[F_SEQ] < INT32_MAX;
+        *step = KEEL_GREATER(*step, counts ? clue->number[F_SEQ] + 1 : 0);
+        newest = KEEL_GREATER(newest, *step);
+    }
+    for (size_t i = 0; i < c->logs->sources.count; i++) {
+        int32_t step = keel_map_get(&steps, (uint64_t)c->places[i].folder);
+        c->places[i].superseded |= step != KEEL_NONE && step < newest;
+    }
+    keel_map_free(&steps);
+}
+
 static bool is_ending(const struct keel_clue *clue)
 {
     return clue->rule->role == ROLE_EXIT || clue->rule->role == ROLE_ENDING ||
@@ -181,6 +203,7 @@ void keel_keep_last_attempt(struct keel_case *c)
 {
     drop_superseded_files(c);
     drop_older_keel_jobs(c);
+    drop_replaced_keel_nodes(c);
     KEEL_EACH_CLUE (clue, c)
         if (c->places[clue->source].superseded)
             clue->standing = STANDING_DROPPED;

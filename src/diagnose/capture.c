@@ -22,6 +22,7 @@ bool keel_capture_find(const char *name, size_t length, struct keel_capture *cap
     } special[] = {
         {"n", {CAPTURE_NUMBER, KEEL_NONE}},
         {"w", {CAPTURE_NAME, KEEL_NONE}},
+        {"end", {CAPTURE_WORD_END, KEEL_NONE}},
         {"status", {CAPTURE_STATUS, F_STATUS}},
         {"signal", {CAPTURE_SIGNAL, F_SIGNAL}},
         {"bus", {CAPTURE_BUS, F_BUS}},
@@ -158,6 +159,8 @@ const char *keel_capture_reach(struct keel_capture capture, const char *at, cons
         return reach_list(at, end);
     case CAPTURE_STAMP:
         return keel_read_stamp(at, end, &time);
+    case CAPTURE_WORD_END:
+        return at < end && (keel_is_letter(*at) || keel_is_digit(*at) || *at == '_') ? NULL : at;
     default:
         return reach_word(capture.kind, at, end);
     }

@@ -11,6 +11,7 @@ enum keel_capture_kind {
     CAPTURE_BUS,
     CAPTURE_LIST,
     CAPTURE_STAMP,
+    CAPTURE_WORD_END, /* takes no text */
     CAPTURE_ADDRESS,
     CAPTURE_NAME, /* this and the next end at the first place where the rest of the pattern fits */
     CAPTURE_TEXT,

@@ -31,7 +31,8 @@ struct keel_place {
     int32_t rank, local, pid, device;
     int32_t worker; /* as in "worker_3.log": a node's number or a rank */
     bool master;
-    uint64_t series; /* sources of one series replace each other; 0 for none */
+    bool before_job, after_job; /* npu_info_before.txt, npu_info_after.txt */
+    uint64_t series;            /* sources of one series replace each other; 0 for none */
     int32_t attempt;
     bool superseded;
 };
@@ -109,6 +110,7 @@ void keel_read_paths(struct keel_case *c);
 void keel_settle_places(struct keel_case *c);
 void keel_complete_times(struct keel_case *c);
 void keel_keep_last_attempt(struct keel_case *c);
+void keel_compare_npu_info(struct keel_case *c);
 void keel_identify(struct keel_case *c);
 void keel_align_clocks(struct keel_case *c);
 void keel_settle_standing(struct keel_case *c);

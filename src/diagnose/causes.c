@@ -5,17 +5,34 @@
 #include "base/util.h"
 #include "diagnose/verdict.h"
 
-enum { LONGEST_CHAIN = 6 };
+enum { LONGEST_CHAIN = 6, LAST_FRAME = 5, REST_OF_MESSAGE = 3 /* lines */ };
 
 static const struct keel_clue *root_of(const struct keel_verdict *verdict)
 {
     return verdict->chain.at[verdict->chain.count - 1];
 }
 
+/* An exception that no rule knows takes its class from its words, from where it was raised, or from its
+ * topic. */
+static const struct keel_rule *classify(const struct keel_case *c, const struct keel_clue *error)
+{
+    const struct keel_clue *best = NULL;
+    KEEL_EACH_CLUE (clue, c) {
+        int64_t below = clue->line - error->line;
+        if (clue->rule->role == ROLE_GUESS && clue->source == error->source &&
+            clue->process == error->process && !(clue->flags & LINE_MILD) && below >= -LAST_FRAME &&
+            below <= REST_OF_MESSAGE && (!best || llabs(below) < llabs(best->line - error->line)))
+            best = clue;
+    }
+    const struct keel_rule *rule = best ? best->rule : keel_rules_topic(c->rules, error->text + error->focus);
+    return rule ? rule : error->rule;
+}
+
 void keel_verdict_root(const struct keel_case *c, struct keel_verdict *verdict, const struct keel_clue *clue)
 {
+    bool unknown_exception = clue->rule->role == ROLE_ERROR && !clue->rule->says;
     KEEL_PUSH(verdict->chain, clue);
-    verdict->rule = keel_meaning_of(c, clue);
+    verdict->rule = unknown_exception ? classify(c, clue) : keel_meaning_of(c, clue);
     verdict->class = verdict->rule->class;
 }
 
@@ -44,6 +61,10 @@ static int doubt_of(const struct keel_clue *clue)
 
 static bool is_better_root(const struct keel_case *c, const struct keel_clue *a, const struct keel_clue *b)
 {
+    /* Links break after a kill, so there the earlier of the two counts. */
+    bool kill_and_link = doubt_of(a) + doubt_of(b) == 3;
+    if (kill_and_link && (keel_precedes(c, a, b) || keel_precedes(c, b, a)))
+        return keel_precedes(c, a, b);
     if (doubt_of(a) != doubt_of(b) &&
         (doubt_of(a) + doubt_of(b) > 1 || keel_stream_of(c, a) != keel_stream_of(c, b)))
         return doubt_of(a) < doubt_of(b);
@@ -117,6 +138,10 @@ static bool tells_more(const struct keel_case *c, const struct suspects *suspect
     enum keel_role role = keel_role_of(clue);
     if (depth_of(clue) <= depth_of(root) || root->rule->role == ROLE_GUESS || role == ROLE_HINT ||
         role == ROLE_ENDING || clue->standing == STANDING_STALE)
+        return false;
+    if (role == ROLE_ERROR && root->rule->role == ROLE_CRASH && keel_stands_above(c, root, clue))
+        return false; /* a signal's handler aborts the job */
+    if (clue->rule->blames == BLAMES_PEER && keel_precedes(c, root, clue))
         return false;
     /* An error that seemed survived is still the best account of a process that then exited. */
     bool exited =
@@ -314,7 +339,8 @@ static bool all_fail_alike(const struct keel_case *c, const struct keel_verdict 
     }
     if (verdict->culprits.count > 1 && has_first && !others)
         return true;
-    bool several = unlabelled_lines > 1 || (verdict->culprits.count > 1 && has_first);
+    bool several = unlabelled_lines > 1 ||
+                   (has_first && (verdict->culprits.count > 1 || verdict->class == CLASS_BAD_CONFIG));
     return several && is_of_whole_job(verdict->class) && !others_waited;
 }
 

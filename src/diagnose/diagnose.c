@@ -45,6 +45,7 @@ static json_t *reason(struct keel_logs *logs, bool charts)
     keel_settle_places(&c);
     keel_complete_times(&c);
     keel_keep_last_attempt(&c);
+    keel_compare_npu_info(&c);
     keel_identify(&c);
     keel_align_clocks(&c);
     keel_settle_standing(&c);

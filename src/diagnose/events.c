@@ -53,6 +53,11 @@ static void keep_for_each_rank(struct keel_reader *reader, const struct keel_rul
             line->fields.number[F_RANK] = number_of(json_array_get(ranks, i));
         keel_keep(reader, rule, line, line->start, number);
     }
+    line->fields.number[F_RANK] = KEEL_NONE;
+    for (size_t i = 0; json_array_size(hosts) > 1 && i < json_array_size(hosts); i++) {
+        line->fields.word[W_HOST] = span_of(json_array_get(hosts, i));
+        keel_keep(reader, rule, line, line->start, number);
+    }
     keel_keep_save(reader);
 }
 
@@ -67,6 +72,7 @@ void keel_keep_event(struct keel_reader *reader, struct keel_line *line, int64_t
         line->fields.time = seconds > 0 && seconds < LATEST_SECOND ? (int64_t)(seconds * 1000) : 0;
         line->fields.number[F_RANK] = number_of(json_object_get(event, "rank"));
         line->fields.number[F_PID] = number_of(json_object_get(event, "pid"));
+        line->fields.number[F_SEQ] = number_of(json_object_get(event, "step"));
         line->fields.word[W_HOST] = span_of(json_object_get(event, "host"));
         line->fields.word[W_GROUP] = span_of(json_object_get(event, "job"));
         keep_for_each_rank(reader, rule, event, line, number);

@@ -1,6 +1,5 @@
 /* Which rule takes a line, and with which fields. */
 #include <stdio.h>
-#include <strings.h>
 
 #include "diagnose/reader.h"
 
@@ -107,6 +106,32 @@ static void find_inner_rank(struct keel_line *line, const char *focus)
             line->fields.number[F_RANK] = rank;
 }
 
+/* An error that its writer says it works around is a warning, whatever its level. */
+static bool is_handled(const struct keel_line *line)
+{
+    static const char *const words[] = {"etrying", "ill retry", "kipping", "alling back", "gnoring"};
+    for (size_t i = 0; i < KEEL_COUNT_OF(words); i++)
+        if (memmem(line->start, (size_t)(line->end - line->start), words[i], strlen(words[i])))
+            return true;
+    return false;
+}
+
+/* An error that no rule knows may still use a class's everyday words. */
+static void keep_guess(struct keel_reader *reader, struct keel_line *line, int64_t number)
+{
+    const struct keel_rules *rules = reader->logs->rules;
+    const char *focus;
+    size_t kept = 0;
+    KEEL_EACH (id, reader->candidates)
+        if (rules->all.at[rules->patterns.at[*id].rule].role == ROLE_GUESS)
+            reader->candidates.at[kept++] = *id;
+    reader->candidates.count = kept;
+    const struct keel_rule *guess = keel_take_line(reader, line, &focus);
+    line->fields.flags &= ~(unsigned)LINE_SEVERE;
+    if (guess)
+        keel_keep(reader, guess, line, focus, number);
+}
+
 void keel_judge_line(struct keel_reader *reader, struct keel_line *line, int64_t number)
 {
     const char *focus;
@@ -121,6 +146,8 @@ void keel_judge_line(struct keel_reader *reader, struct keel_line *line, int64_t
         return;
     }
     find_inner_rank(line, focus);
+    if ((rule->role == ROLE_CAUSE || rule->role == ROLE_ERROR) && is_handled(line))
+        line->fields.flags = (line->fields.flags & ~(unsigned)LINE_SEVERE) | LINE_MILD;
     KEEL_EACH (take, rule->takes)
         keel_pattern_match(take, line, &line->fields);
     struct keel_context *context = &reader->contexts[(writer >> 1) % KEEL_CONTEXTS];
@@ -136,45 +163,6 @@ void keel_judge_line(struct keel_reader *reader, struct keel_line *line, int64_t
         keep_each_listed(reader, rule, line, focus, number);
     else
         keel_keep(reader, rule, line, focus, number);
-}
-
-/* A counter or a loss, followed by its number. Bars do not count: they are drawn again at exit. */
-static bool shows_progress(const struct keel_line *line)
-{
-    static const char *const words[] = {"loss", "step", "iter", "epoch"};
-    static const char *const other_uses[] = {"rror", "srun: ", "slurm", "ailed", "heckpoint"};
-    const char *end = line->end - line->start > 300 ? line->start + 300 : line->end;
-    bool found = false;
-    if (line->fields.flags & (LINE_SYSTEM | LINE_CANN | LINE_SEVERE))
-        return false;
-    for (const char *at = line->start; at + 3 <= end; at++) {
-        if (at > line->start && keel_is_letter(at[-1]))
-            continue;
-        if (keel_read_text(at, end, "%|") || keel_read_text(at, end, "nan") || keel_read_text(at, end, "NaN"))
-            return false;
-        for (size_t i = 0; i < KEEL_COUNT_OF(words) && !found; i++) {
-            size_t length = strlen(words[i]);
-            if ((*at | 0x20) != words[i][0] || (size_t)(end - at) <= length ||
-                strncasecmp(at, words[i], length) != 0)
-                continue;
-            const char *next = keel_read_text(at + length, end, "ation");
-            for (next = next ? next : at + length; next < end && *next && strchr(" :='\"[(", *next);)
-                next++;
-            found = next > at + length && next < end && keel_is_digit(*next);
-        }
-    }
-    for (size_t i = 0; i < KEEL_COUNT_OF(other_uses) && found; i++)
-        found = !memmem(line->start, (size_t)(end - line->start), other_uses[i], strlen(other_uses[i]));
-    return found;
-}
-
-void keel_survey_line(struct keel_reader *reader, struct keel_line *line, int64_t number)
-{
-    /* Of a system log, only the host and the span of time matter. */
-    if (line->fields.flags & LINE_SYSTEM)
-        memset(line->fields.number, 0xff, sizeof line->fields.number);
-
-    bool advances = reader->taken[(uint64_t)number % KEEL_RECENT_LINES] != number && shows_progress(line);
-    line->fields.flags &= ~(unsigned)(LINE_MILD | LINE_SEVERE);
-    keel_keep(reader, advances ? reader->progress : reader->seen, line, line->start, number);
+    if (rule->role == ROLE_ERROR || rule->role == ROLE_ECHO)
+        keep_guess(reader, line, number);
 }

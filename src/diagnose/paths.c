@@ -112,6 +112,21 @@ static struct keel_span host_folder(const char *path, size_t shared)
     return laid_out && own < end ? unwrapped((struct keel_span){own, (size_t)(end - 1 - own)}) : host;
 }
 
+/* Keel's own files lie in JOB/HOST/node-N/: there the host is the folder above the one that looks it. */
+static struct keel_span host_above_node(const char *path, struct keel_span node)
+{
+    const char *end = path + strlen(path);
+    int32_t number;
+    const char *file = keel_read_number(keel_read_text(node.at, end, "node-"), end, &number);
+    const char *rank = keel_read_number(keel_read_text(file, end, "/rank-"), end, &number);
+    bool keels = keel_read_text(file, end, "/events.jsonl") ||
+                 keel_read_number(keel_read_text(rank, end, "."), end, &number);
+    if (!keels || node.at < path + 2)
+        return node;
+    const char *slash = memrchr(path, '/', (size_t)(node.at - 1 - path)), *start = slash ? slash + 1 : path;
+    return (struct keel_span){start, (size_t)(node.at - 1 - start)};
+}
+
 /* "dmesg-gn-31.txt" is about gn-31. */
 static struct keel_span host_in_file_name(struct keel_span file)
 {
@@ -154,6 +169,8 @@ static void read_numbers(struct keel_place *place, const char *path, const char 
     place->device = number_after(own, "device", &stop);
     place->master = number_after(file, "master", &stop) != KEEL_NONE;
     place->worker = KEEL_NONE;
+    place->before_job = keel_read_text(file, end, "npu_info_before");
+    place->after_job = keel_read_text(file, end, "npu_info_after");
     for (size_t i = 0; i < KEEL_COUNT_OF(worker_words) && place->worker == KEEL_NONE; i++)
         place->worker = number_after(file, worker_words[i], &stop);
     if (keel_read_text(file, end, "plog-") || keel_read_text(file, end, "device-")) {
@@ -209,7 +226,7 @@ void keel_read_paths(struct keel_case *c)
         struct keel_place *place = &c->places[i];
         const char *path = sources->at[i].name, *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
         struct keel_span file = unwrapped((struct keel_span){name, strlen(name)});
-        struct keel_span host = host_folder(path, shared);
+        struct keel_span host = host_above_node(path, host_folder(path, shared));
         bool laid_out;
         size_t outer = (size_t)(outer_end(path, &laid_out) - path);
         place->host_from_folder = host.length || sources->at[i].host;

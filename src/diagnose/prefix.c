@@ -46,11 +46,19 @@ static void set_level(struct keel_fields *fields, bool mild)
 static bool read_level(struct keel_fields *fields, const char *at, const char *end)
 {
     bool mild = TEXT(at, "INFO") == end || TEXT(at, "WARNING") == end || TEXT(at, "WARN") == end ||
-                TEXT(at, "DEBUG") == end || TEXT(at, "TRACE") == end;
+                TEXT(at, "DEBUG") == end || TEXT(at, "TRACE") == end || TEXT(at, "Warning") == end;
     if (!mild && TEXT(at, "ERROR") != end && TEXT(at, "CRITICAL") != end && TEXT(at, "FATAL") != end)
         return false;
     set_level(fields, mild);
     return true;
+}
+
+/* Ray and TensorFlow put a letter after the time. Their "E" stands on harmless lines too. */
+static void read_mild_letter(struct keel_fields *fields, const char *at, const char *end)
+{
+    at += at < end && *at == ':';
+    if (TEXT(at, " W ") || TEXT(at, " I "))
+        set_level(fields, true);
 }
 
 /* "rank 3", "Rank: 3", "RANK=3". */
@@ -117,9 +125,11 @@ static void read_bracket_content(struct keel_line *line, const char *at, const c
         fields->number[F_RANK] = number;
     } else if (keel_read_number(TEXT(at, "default"), end, &number) == end) {
         fields->number[F_LOCAL] = number;
-    } else if (read_level(fields, at, end) || keel_read_stamp(at, end, &fields->time) ||
-               read_glog(fields, at, end)) {
+    } else if (read_level(fields, at, end) || read_glog(fields, at, end)) {
         return;
+    } else if ((next = keel_read_stamp(at, end, &fields->time))) {
+        read_mild_letter(fields, next, end);
+        keel_read_number(TEXT(next, " TP"), end, &fields->number[F_RANK]); /* SGLang */
     } else if ((next = read_rank_word(at, end, &fields->number[F_MEMBER]))) {
         keel_read_number(TEXT(next, "/"), end, &fields->number[F_WORLD]);
     } else if (TEXT(at, "PG ")) {
@@ -301,8 +311,10 @@ static const char *read_prefix(struct keel_line *line, const char *at, const cha
         return at + 1;
     if (*at == '{')
         return TEXT(at, "{\"log\":\""); /* Docker's log file */
-    if ((next = keel_read_stamp(at, end, &line->fields.time)))
+    if ((next = keel_read_stamp(at, end, &line->fields.time))) {
+        read_mild_letter(&line->fields, next, end);
         return read_syslog_source(&line->fields, next, end);
+    }
     return (next = read_glog(&line->fields, at, end)) ? next : read_word(line, at, end);
 }
 

@@ -39,6 +39,7 @@ struct keel_reader {
     bool warming; /* these lines belong to the piece before: keep only their context */
     struct keel_context contexts[KEEL_CONTEXTS];
     int64_t taken[KEEL_RECENT_LINES]; /* the numbers of lines that a rule took, each at its remainder */
+    uint64_t bar;                     /* a hash of the count in the last progress bar */
     struct keel_map series_by_key, series_of_rule;
     KEEL_LIST(struct keel_series) series;
     KEEL_LIST(int32_t) unsaved;

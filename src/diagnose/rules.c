@@ -37,17 +37,16 @@ const char *const keel_class_names[CLASS_COUNT] = {
 };
 
 const char *const keel_role_names[ROLE_COUNT] = {
-    "harmless", "restart", "start", "success", "clear",   "stop",    "exit",    "accuse",  "cause",
-    "ending",   "wait",    "lost",  "notice",  "hint",    "crash",   "state",   "present", "setting",
-    "fact",     "echo",    "error", "guess",   "trouble", "context", "finding",
+    "harmless", "restart", "start", "success", "clear",   "stop",    "exit",  "accuse",  "cause",
+    "ending",   "wait",    "lost",  "notice",  "hint",    "crash",   "state", "present", "setting",
+    "fact",     "echo",    "error", "guess",   "trouble", "context", "topic", "finding",
 };
 
 struct parser {
     struct keel_rules *rules;
     struct keel_rule *rule; /* the one being read */
     const char *from;
-    size_t patterns_before;
-    bool users, versioned;
+    bool users, versioned, has_match;
 };
 
 int keel_name_index(const char *const *names, int count, const char *name)
@@ -115,7 +114,7 @@ static int read_option(struct keel_rule *rule, const char *option, struct keel_e
 static int end_rule(const struct parser *parser, struct keel_error *err)
 {
     const struct keel_rule *rule = parser->rule;
-    if (rule && parser->users && parser->rules->patterns.count == parser->patterns_before)
+    if (rule && parser->users && !parser->has_match)
         return keel_fail(err, KEEL_EINVAL, "rule %s, which ends here, has no match line", rule->id);
     return KEEL_OK;
 }
@@ -128,7 +127,7 @@ static int read_heading(struct parser *parser, enum keel_role role, char *rest, 
     parser->rule = &parser->rules->all.at[parser->rules->all.count - 1];
     parser->rule->users = parser->rule->firm = parser->users;
     parser->rule->from = parser->from ? keel_printable(parser->from, strlen(parser->from)) : NULL;
-    parser->patterns_before = parser->rules->patterns.count;
+    parser->has_match = false;
     while (*rest && rc == KEEL_OK)
         rc = read_option(parser->rule, next_word(&rest), err);
     return rc;
@@ -136,9 +135,11 @@ static int read_heading(struct parser *parser, enum keel_role role, char *rest, 
 
 static int read_match(struct parser *parser, const char *source, bool caseless, struct keel_error *err)
 {
-    struct keel_patterns *patterns = &parser->rules->patterns;
+    struct keel_rules *rules = parser->rules;
+    struct keel_patterns *patterns = parser->rule->role == ROLE_TOPIC ? &rules->topics : &rules->patterns;
     size_t first = patterns->count;
-    int rc = keel_patterns_add(patterns, source, caseless, (int32_t)parser->rules->all.count - 1, err);
+    int rc = keel_patterns_add(patterns, source, caseless, (int32_t)rules->all.count - 1, err);
+    parser->has_match = true;
     for (size_t i = first; i < patterns->count && rc == KEEL_OK; i++)
         if (patterns->at[i].anchor.length < SHORTEST_ANCHOR)
             rc = keel_fail(err, KEEL_EINVAL, "the pattern needs %d fixed characters in a row",
@@ -251,6 +252,7 @@ void keel_rules_free(struct keel_rules *rules)
     free(rules->all.at);
     free(rules->ignores.at);
     keel_patterns_free(&rules->patterns);
+    keel_patterns_free(&rules->topics);
     keel_map_free(&rules->by_id);
 }
 
@@ -273,6 +275,18 @@ bool keel_rule_causes(const struct keel_rules *rules, const struct keel_rule *ru
         return false;
     bool other_class = rule->class != effect->class || rule->class == CLASS_UNKNOWN;
     return lists(list, effect->id) || (other_class && lists(list, keel_class_names[effect->class]));
+}
+
+const struct keel_rule *keel_rules_topic(const struct keel_rules *rules, const char *text)
+{
+    const struct keel_rule *found = NULL;
+    struct keel_line line = {.start = text, .message = text, .end = text + strlen(text)};
+    KEEL_EACH (pattern, rules->topics) {
+        const struct keel_rule *rule = &rules->all.at[pattern->rule];
+        if ((!found || rule->users > found->users) && keel_pattern_match(pattern, &line, NULL))
+            found = rule;
+    }
+    return found;
 }
 
 bool keel_rules_ignore(const struct keel_rules *rules, const struct keel_line *line)

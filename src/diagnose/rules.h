@@ -56,6 +56,7 @@ enum keel_role {
     ROLE_GUESS,   /* everyday words for a class: used when a failure has no better explanation */
     ROLE_TROUBLE, /* an error line that no other rule knows */
     ROLE_CONTEXT, /* gives its fields to a following line */
+    ROLE_TOPIC,   /* what an unknown exception speaks of; tried on that line only */
     ROLE_FINDING, /* has no pattern: words for what reasoning finds */
     ROLE_COUNT
 };
@@ -85,6 +86,7 @@ struct keel_ignore {
 struct keel_rules {
     KEEL_LIST(struct keel_rule) all;
     struct keel_patterns patterns;
+    struct keel_patterns topics; /* too common to search for */
     KEEL_LIST(struct keel_ignore) ignores;
     struct keel_map by_id;
 };
@@ -116,6 +118,9 @@ const struct keel_rule *keel_rules_of_class(const struct keel_rules *rules, enum
 /* Whether `rule` lists `effect`, or its class, among what it causes. */
 bool keel_rule_causes(const struct keel_rules *rules, const struct keel_rule *rule,
                       const struct keel_rule *effect);
+
+/* The first topic that a text speaks of, the user's before the built-in ones; or NULL. */
+const struct keel_rule *keel_rules_topic(const struct keel_rules *rules, const char *text);
 
 bool keel_rules_ignore(const struct keel_rules *rules, const struct keel_line *line);
 

@@ -38,6 +38,7 @@ struct keel_search {
     uint32_t sieve[WORDS], first_entry[WORDS];
     const struct keel_patterns *patterns;
     KEEL_LIST(struct entry) entries;
+    uint32_t *twin; /* for each pattern, another with its anchor, or 0; only the first is searched for */
     hs_database_t *short_anchors;
 };
 
@@ -86,13 +87,14 @@ static size_t tally_index(uint64_t bytes, size_t length)
     return keel_mix(length, bytes << 8 * (LONG_GRAM - length)) % TALLIES;
 }
 
-/* How often each gram, by its hash, stands in the sample. */
+/* How often each gram, by its hash, stands in the sample; and how often each word of the sieve is asked. */
 static uint16_t *tally_grams(struct keel_span sample)
 {
-    uint16_t *tallies = keel_zeroed(TALLIES, sizeof *tallies);
+    uint16_t *tallies = keel_zeroed(TALLIES + WORDS, sizeof *tallies);
     for (size_t at = 0; at + LONG_GRAM <= KEEL_LESSER(sample.length, UINT16_MAX / 2); at++) {
         tallies[tally_index(load_folded(sample.at + at, LONG_GRAM), LONG_GRAM)]++;
         tallies[tally_index(load_folded(sample.at + at, LONG_GRAM), SHORT_GRAM)]++;
+        tallies[TALLIES + index_of(load_folded(sample.at + at, LONG_GRAM))]++;
     }
     return tallies;
 }
@@ -114,8 +116,8 @@ static size_t choose_window(const struct keel_search *search, const uint16_t *ta
         for (size_t i = start; i < start + STRIDE; i++) {
             size_t length = gram_length(anchor, i);
             uint64_t gram = load_folded(anchor.at + i, length);
-            cost +=
-                4 * tallies[tally_index(gram, length)] + __builtin_popcount(search->sieve[index_of(gram)]);
+            cost += 8 * tallies[tally_index(gram, length)] + tallies[TALLIES + index_of(gram)] +
+                    __builtin_popcount(search->sieve[index_of(gram)]);
         }
         if (cost <= lowest) {
             lowest = cost;
@@ -143,6 +145,21 @@ static void add_to_sieve(struct keel_search *search, const uint16_t *tallies, ui
     }
 }
 
+/* Choices in a pattern make many with one anchor. Returns whether an earlier pattern stands for this one. */
+static bool join_twin(struct keel_search *search, struct keel_map *firsts, uint32_t id)
+{
+    const struct keel_pattern *pattern = &search->patterns->at[id];
+    int32_t *first = keel_map_at(
+        firsts, keel_mix(keel_hash(pattern->anchor.at, pattern->anchor.length), pattern->caseless));
+    if (*first == KEEL_NONE) {
+        *first = (int32_t)id;
+        return false;
+    }
+    search->twin[id] = search->twin[*first];
+    search->twin[*first] = id;
+    return true;
+}
+
 int keel_search_create(const struct keel_patterns *patterns, struct keel_span sample,
                        struct keel_search **search_out, struct keel_error *err)
 {
@@ -154,9 +171,13 @@ int keel_search_create(const struct keel_patterns *patterns, struct keel_span sa
     uint16_t *tallies = tally_grams(sample);
     hs_compile_error_t *why = NULL;
     int rc = KEEL_OK;
+    struct keel_map firsts = {0};
     search->patterns = patterns;
+    search->twin = keel_zeroed(patterns->count, sizeof *search->twin);
     for (uint32_t i = 0; i < patterns->count; i++) {
         struct keel_span anchor = patterns->at[i].anchor;
+        if (join_twin(search, &firsts, i))
+            continue;
         if (anchor.length >= SHORTEST_GRAM + STRIDE - 1) {
             add_to_sieve(search, tallies, i);
             continue;
@@ -174,6 +195,7 @@ int keel_search_create(const struct keel_patterns *patterns, struct keel_span sa
         *search_out = search;
     }
     keel_libraries.hs_free_compile_error(why);
+    keel_map_free(&firsts);
     free(tallies);
     free(texts);
     free(lengths);
@@ -187,6 +209,7 @@ void keel_search_destroy(struct keel_search *search)
         return;
     keel_libraries.hs_free_database(search->short_anchors);
     free(search->entries.at);
+    free(search->twin);
     free(search);
 }
 
@@ -215,13 +238,20 @@ static int on_short_hit(unsigned id, unsigned long long from, unsigned long long
     return 0;
 }
 
+static void tell_hit(const struct keel_searcher *searcher, uint32_t pattern, size_t place)
+{
+    do
+        searcher->on_hit(searcher->context, pattern, searcher->text.at + place);
+    while ((pattern = searcher->search->twin[pattern]));
+}
+
 static void tell_short_hits(struct keel_searcher *searcher, size_t before)
 {
     for (; searcher->short_hits_told < searcher->short_hits.count; searcher->short_hits_told++) {
         struct hit hit = searcher->short_hits.at[searcher->short_hits_told];
         if (hit.place >= before)
             return;
-        searcher->on_hit(searcher->context, hit.pattern, searcher->text.at + hit.place);
+        tell_hit(searcher, hit.pattern, hit.place);
     }
 }
 
@@ -241,7 +271,7 @@ static void check_place(struct keel_searcher *searcher, uint64_t bytes, size_t p
             (pattern->caseless ? strncasecmp : strncmp)(start, anchor.at, anchor.length) != 0)
             continue;
         tell_short_hits(searcher, place);
-        searcher->on_hit(searcher->context, entry->pattern, searcher->text.at + place);
+        tell_hit(searcher, entry->pattern, place);
     }
 }
 

@@ -123,6 +123,14 @@ static void mark_ignored(struct keel_case *c, size_t start, size_t end)
     }
 }
 
+/* What a job that ended well may still print as its ranks leave one by one. */
+static bool is_noise_of_exit(const struct keel_clue *clue)
+{
+    enum keel_role role = keel_role_of(clue);
+    return (role == ROLE_LOST && (clue->flags & LINE_MILD)) ||
+           (role == ROLE_ECHO && clue->rule->class == CLASS_UNKNOWN && !(clue->flags & LINE_SEVERE));
+}
+
 static void mark_outlived(struct keel_case *c, size_t start, size_t end)
 {
     const struct keel_rule *advance = keel_rules_find(c->rules, "line.progress");
@@ -151,7 +159,7 @@ static void mark_outlived(struct keel_case *c, size_t start, size_t end)
                                            : mine != KEEL_NONE        ? c->clues.at[mine]
                                            : unlabelled != KEEL_NONE  ? c->clues.at[unlabelled]
                                                                       : NULL;
-        bool succeeded = success && !died && keel_stands_above(c, clue, success);
+        bool succeeded = success && !died && (keel_stands_above(c, clue, success) || is_noise_of_exit(clue));
         if (!is_uncaught(clue) && (succeeded || advanced_after(c, progress, clue)))
             clue->standing = STANDING_OUTLIVED;
     }
@@ -273,6 +281,7 @@ static bool introduces_wait(const struct keel_case *c, size_t index, size_t end)
 
 static void mark_secondary(struct keel_case *c, size_t start, size_t end, bool unlabelled_elsewhere)
 {
+    const struct keel_rule *retold = keel_rules_find(c->rules, "spawn.raised");
     struct history past = {.unlabelled_gave_up = unlabelled_elsewhere};
     for (size_t i = start; i < end; i++) {
         struct keel_clue *clue = c->clues.at[i];
@@ -285,7 +294,8 @@ static void mark_secondary(struct keel_case *c, size_t start, size_t end, bool u
         const struct keel_clue *gave_up = clue->process >= 0 ? c->processes.at[clue->process].gave_up : NULL;
         bool lost_peer = gave_up && keel_role_of(gave_up) == ROLE_LOST;
         past.gave_up |= is_giving_up(role);
-        past.stopping |= role == ROLE_STOP;
+        /* torch's spawn stops the others first, and then prints the error that made it do so. */
+        past.stopping = role == ROLE_STOP || (past.stopping && clue->rule != retold);
         past.ended |= role == ROLE_ENDING && !past.exited && !past.gave_up;
         past.exited |= clue->rule->role == ROLE_EXIT && role != ROLE_FACT && role != ROLE_STOP &&
                        !lost_peer && clue->number[F_SIGNAL] != SIGKILL &&

@@ -41,23 +41,46 @@ static bool conclude(struct keel_case *c, struct keel_verdict *verdict, const st
     return root;
 }
 
+/* Every node's events end with the fault as that node saw it. The two sides of a cut network blame each
+ * other, so the account that most nodes give counts. */
+static const struct keel_clue *last_keel_fault(const struct keel_case *c)
+{
+    const struct keel_clue *best = NULL;
+    struct keel_map votes = {0};
+    int32_t most = 0;
+    for (size_t start = 0, end; start < c->clues.count; start = end) {
+        const struct keel_clue *last = NULL;
+        end = keel_stream_end(c, start);
+        for (size_t i = start; i < end; i++)
+            if (is_live(c->clues.at[i], ROLE_ACCUSE) && (c->clues.at[i]->flags & LINE_KEEL))
+                last = c->clues.at[i];
+        if (!last)
+            continue;
+        int32_t count = ++*keel_map_at(&votes, keel_hash(last->text, strlen(last->text))) + 1;
+        if (!best || count > most || (count == most && keel_precedes(c, best, last))) {
+            best = last;
+            most = count;
+        }
+    }
+    keel_map_free(&votes);
+    return best;
+}
+
 /* Keel watched the ranks from outside: its last fault is the one that ended the job. */
 static bool ask_keel(struct keel_case *c, struct keel_verdict *verdict)
 {
-    const struct keel_clue *last = NULL;
-    KEEL_EACH_CLUE (clue, c)
-        if (is_live(clue, ROLE_ACCUSE) && (clue->flags & LINE_KEEL) &&
-            (!last || keel_precedes(c, last, clue)))
-            last = clue;
+    const struct keel_clue *last = last_keel_fault(c);
     if (!last)
         return false;
     keel_verdict_root(c, verdict, last);
-    KEEL_EACH_CLUE (clue, c)
-        if (clue->source == last->source && clue->line == last->line && clue->rule == last->rule &&
-            clue->process >= 0)
+    KEEL_EACH_CLUE (clue, c) {
+        if (clue->source != last->source || clue->line != last->line || clue->rule != last->rule)
+            continue;
+        if (clue->process >= 0)
             KEEL_PUSH(verdict->culprits, clue->process);
-    if (last->word[W_HOST])
-        KEEL_PUSH(verdict->hosts, last->word[W_HOST]);
+        if (clue->word[W_HOST])
+            KEEL_PUSH(verdict->hosts, clue->word[W_HOST]);
+    }
     return true;
 }
 
@@ -139,9 +162,11 @@ static bool ask_waits(struct keel_case *c, struct keel_verdict *verdict)
 static bool ask_endings(struct keel_case *c, struct keel_verdict *verdict)
 {
     const struct keel_clue *ending = first_in_role(c, ROLE_ENDING);
+    const struct keel_rule *task_failure = keel_rules_find(c->rules, "slurm.task-failure");
     KEEL_EACH_CLUE (clue, c)
         if (ending && !ending->rule->firm && keel_stands_above(c, clue, ending) &&
-            (is_live(clue, ROLE_LOST) || is_live(clue, ROLE_EXIT) || is_live(clue, ROLE_ECHO)))
+            (is_live(clue, ROLE_LOST) || is_live(clue, ROLE_EXIT) || is_live(clue, ROLE_ECHO) ||
+             clue->rule == task_failure))
             return false;
     return conclude(c, verdict, ending);
 }

@@ -104,7 +104,9 @@ int32_t keel_who_find(const struct keel_case *c, const struct keel_clue *clue)
     int32_t process = KEEL_NONE;
     for (size_t i = 0; i < KEEL_COUNT_OF(identifiers) && process == KEEL_NONE; i++)
         process = keel_who_find_by(c, clue, identifiers[i]);
-    return process;
+    if (process == KEEL_NONE && clue->word[W_ADDR] && !(clue->flags & LINE_CANN))
+        process = keel_map_get(&c->who, key_of(KEY_ADDRESS, 0, clue->word[W_ADDR]));
+    return KEEL_GREATER(process, KEEL_NONE);
 }
 
 static void learn_addresses(struct keel_case *c, const struct keel_clue *clue, int32_t process)
@@ -129,7 +131,8 @@ void keel_who_assign(struct keel_case *c, struct keel_clue *clue, int32_t proces
     int32_t *known[] = {&p->pid, &p->local, NULL, &p->device};
     p->seen = true;
     p->cann |= (clue->flags & LINE_CANN) != 0;
-    p->host = p->host ? p->host : clue->word[W_HOST];
+    bool moves = (clue->flags & LINE_KEEL) && clue->word[W_HOST]; /* Keel may start a rank on another node */
+    p->host = p->host && !moves ? p->host : clue->word[W_HOST];
     for (size_t i = 0; i < KEEL_COUNT_OF(identifiers); i++) {
         int32_t value = clue->number[identifiers[i]];
         if (value == KEEL_NONE)
@@ -216,7 +219,7 @@ static int32_t peer_by_address(const struct keel_case *c, const struct keel_clue
     /* A virtual port's address is valid only inside its server. */
     int32_t near = keel_map_get(&c->who, key_of(KEY_ADDRESS, machine, address));
     int32_t process = near >= 0 ? near : keel_map_get(&c->who, key_of(KEY_ADDRESS, 0, address));
-    return process >= 0 && c->processes.at[process].cann ? process : KEEL_NONE;
+    return KEEL_GREATER(process, KEEL_NONE);
 }
 
 int32_t keel_peer_of(struct keel_case *c, const struct keel_clue *clue, int32_t group)
