@@ -154,6 +154,8 @@ static void on_absent(struct keel_agent *agent, int waiter, const struct keel_he
         return;
     if (keel_board_page(board, header->peer))
         keel_report_absent(agent, header->peer - board->first_rank, board->first_rank + waiter);
+    else if (agent->ending && agent->exit_status != KEEL_EXIT_FINISHED)
+        keel_board_end(board); /* as the death of a local rank would */
     else
         keel_ask_after(agent, header->peer, board->first_rank + waiter);
 }

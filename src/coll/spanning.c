@@ -130,7 +130,7 @@ static void judge(struct keel_group *group)
     }
     if (outside == 0 || outside == group->size)
         begin(group->spanning, CONFIRMING,
-              (struct keel_task){.group = group, .label.call.kind = KEEL_CALL_BARRIER});
+              (struct keel_task){.group = group, .label.call.kind = KEEL_CALL_BARRIER, .parting = true});
     else if (group->lane.head->label.stamp == KEEL_STAMP_EPILOGUE)
         keel_group_break(group, group->lane.head);
     else

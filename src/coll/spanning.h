@@ -24,6 +24,7 @@ struct keel_task {
     struct keel_stages stages; /* if it reduces */
     const char *in;
     char *out;
+    bool parting; /* the job ends after it, so a member may be gone before it is told the result */
 };
 
 static inline void keel_task_combine(const struct keel_task *task, void *to, const void *left,

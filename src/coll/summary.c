@@ -232,7 +232,8 @@ int keel_summit_advance(struct keel_summit *summit, const struct keel_task *task
         }
     }
     for (int level = 0; level <= summit->top; level++) {
-        if (!keel_parcel_arrived(&summit->outgoing[level])) {
+        const struct keel_parcel *parcel = &summit->outgoing[level];
+        if (task->parting ? keel_parcel_pending(parcel) : !keel_parcel_arrived(parcel)) {
             task->group->lane.awaited = peer_at(task->group, level);
             return KEEL_PENDING;
         }

@@ -22,6 +22,8 @@ static const char *const presets[][2] = {
     /* The PSM libraries would catch fatal signals, and write *.btr files. */
     {"IPATH_NO_BACKTRACE", "1"},
     {"HFI_NO_BACKTRACE", "1"},
+    /* Data loaders fork, and on older kernels EFA's provider would abort the rank for that. */
+    {"FI_EFA_FORK_SAFE", "1"},
     /* A send must not end while its bytes are still in this process. */
     {"FI_NET_STAGING_SBUF_SIZE", "0"},
     {"FI_TCP_STAGING_SBUF_SIZE", "0"},

@@ -82,6 +82,34 @@ static void check_kernel(struct problem *problem, enum keel_reduction reduction,
     free(guarded);
 }
 
+/* Each subtree's sum is kept in the place of its first input. */
+static void check_stages(const struct problem *problem, enum keel_reduction reduction,
+                         const struct keel_variant *variant, const void *expected)
+{
+    struct keel_stages stages = keel_variant_stages(variant, problem->type, reduction);
+    size_t bytes = problem->count * size_of(problem->type), wide = bytes * stages.widening;
+    char *sums = allocate(wide * problem->inputs), *out = stages.finish ? allocate(bytes) : sums;
+    for (int input = 0; input < problem->inputs; input++) {
+        if (stages.widen)
+            stages.widen(sums + input * wide, problem->in[input], problem->count, 0);
+        else
+            memcpy(sums + input * wide, problem->in[input], bytes);
+    }
+    for (int half = 1; half < problem->inputs; half *= 2)
+        for (int left = 0; left + half < problem->inputs; left += 2 * half)
+            stages.combine(sums + left * wide,
+                           (const void *[]){sums + left * wide, sums + (left + half) * wide}, 2,
+                           problem->count);
+    if (stages.finish)
+        stages.finish(out, sums, problem->count, problem->inputs);
+    if (memcmp(out, expected, bytes) != 0)
+        fail_msg("%s %s of %d %s inputs of %zu differs when taken in stages", variant->name,
+                 reduction_names[reduction], problem->inputs, formats[problem->type].name, problem->count);
+    if (stages.finish)
+        free(out);
+    free(sums);
+}
+
 static void check_and_destroy(struct problem *problem)
 {
     char *expected = allocate(problem->count * size_of(problem->type));
@@ -92,6 +120,8 @@ static void check_and_destroy(struct problem *problem)
         for (int i = 0; variants[i]; i++) {
             check_kernel(problem, reduction, variants[i], false, expected);
             check_kernel(problem, reduction, variants[i], true, expected);
+            if (problem->inputs > 1)
+                check_stages(problem, reduction, variants[i], expected);
         }
     }
     free(expected);
