@@ -66,11 +66,15 @@ class Cluster(contextlib.ExitStack):
 
     def kill(self, *nodes):
         """Kill the agents and all that they started, at one instant. Their peers see connections close."""
-        agents = [self._members.pop(node) for node in nodes]
+        agents = [self.leave(node) for node in nodes]
         kill_tree(*(agent.process.pid for agent in agents))
         for node, agent in zip(nodes, agents, strict=True):
             self._frozen.pop(node, None)
             agent.close()
+
+    def leave(self, node):
+        """Expect no more of this node what the others do, and return its agent."""
+        return self._members.pop(node)
 
     def freeze(self, node):
         """Silence a node: its processes stop, and its connections stay open."""

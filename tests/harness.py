@@ -49,6 +49,10 @@ def state(pid):
     return _stat(pid)[0]
 
 
+def parent(pid):
+    return int(_stat(pid)[1])
+
+
 def is_alive(pid):
     return state(pid) not in "ZX"
 
@@ -68,7 +72,7 @@ def freeze_tree(*roots):
         wait_until(lambda level=level: all(state(pid) in "TtDZX" for pid in level), "stop of the processes")
         frozen += level
         everyone = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-        level = [pid for pid in everyone if int(_stat(pid)[1]) in level]
+        level = [pid for pid in everyone if parent(pid) in level]
     return frozen
 
 

@@ -86,7 +86,7 @@ class Slurm(contextlib.ExitStack):
         return wait_until(condition, what, self.report)
 
     def report(self):
-        return "\n".join(f"--- {log.name}\n{log.read_text()[-2000:]}" for log in self.folder.glob("*.out"))
+        return "\n".join(f"--- {log.name}\n{log.read_text()[-600:]}" for log in self.folder.glob("*.out"))
 
     def _configure(self, port):
         nodes = "".join(

@@ -1,0 +1,27 @@
+#!/bin/bash
+# A Keel job under Slurm. The arguments are those of `keel run`:
+#
+#     sbatch examples/slurm.sbatch -n 8 train.py
+#     sbatch --nodes 9 examples/slurm.sbatch -n 8 --spare-nodes 1 train.py
+#
+# The nodes' shared secret is ~/.keel/token, which Keel makes. Without a shared home, export KEEL_TOKEN.
+#
+#SBATCH --job-name=keel
+#SBATCH --nodes=3
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+# The job outlives a failed node, unless that is the first, on which this script runs.
+#SBATCH --no-kill
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# Each task is an agent, which starts its node's ranks. When one dies, Slurm must leave the others alone:
+# --kill-on-bad-exit, --wait and the PMIx plugin would each end the step.
+srun --no-kill --kill-on-bad-exit=0 --wait=0 --mpi=none --cpu-bind=none keel run "$@"
+status=$?
+
+# 75: the job has saved its state, and is worth starting again.
+if ((status == 75)); then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $status
