@@ -43,9 +43,13 @@ struct keel_config {
     char *health_check, *on_fault_exec;
     struct keel_net_options net;
     struct keel_tls_options tls;
-    int64_t max_restarts;   /* or KEEL_AUTO */
-    int on_fault;           /* enum keel_on_fault */
-    int64_t stuck_after_ns; /* or KEEL_AUTO */
+    int64_t max_restarts;       /* or KEEL_AUTO */
+    int on_fault;               /* enum keel_on_fault */
+    int64_t stuck_after_ns;     /* or KEEL_AUTO */
+    int64_t suspect_after_ns;   /* or KEEL_AUTO */
+    int64_t connect_timeout_ns; /* or KEEL_AUTO */
+    int64_t connect_probe_ns;
+    bool stuck_detection;
     int64_t shutdown_timeout_ns;
     int64_t snapshot_every;
     int64_t record_limit; /* bytes */

@@ -117,8 +117,23 @@ const struct keel_setting keel_settings[] = {
      .help = "Whether a fault starts a recovery or ends the job."},
     {.name = "stuck-after", .offset = FIELD(stuck_after_ns),
      .type = &keel_duration_type, .min = KEEL_MS, .max = 365 * DAY, .initial = "auto",
-     .help = "How long a recovery waits for a surviving rank to leave its step before all ranks are started "
-             "again; auto is the job's collective timeout, or 30m if it has none."},
+     .help = "How long a rank may keep others waiting before it is replaced; auto is the job's collective "
+             "timeout, or 30m if it has none."},
+    {.name = "suspect-after", .offset = FIELD(suspect_after_ns),
+     .type = &keel_duration_type, .min = KEEL_MS, .max = 365 * DAY, .initial = "auto",
+     .help = "How long before such a rank is named as a suspect; auto is 10s or five usual steps, whichever "
+             "is longer, but at most half of stuck-after."},
+    {.name = "stuck-detection", .offset = FIELD(stuck_detection),
+     .type = &keel_switch_type, .initial = "on",
+     .help = "Name ranks that are stuck, stopped or cut off while the job runs, and replace them."},
+    {.name = "connect-timeout", .offset = FIELD(connect_timeout_ns),
+     .type = &keel_duration_type, .min = KEEL_MS, .max = 365 * DAY, .initial = "auto",
+     .help = "How long ranks wait for one that has not joined, or for a link that has never worked; auto is "
+             "stuck-after."},
+    {.name = "connect-probe", .offset = FIELD(connect_probe_ns),
+     .type = &keel_duration_type, .max = DAY, .initial = "20s",
+     .help = "How long after connect-timeout Keel may go on looking for the cause. With 0 the job fails at "
+             "once, and no cause is sought."},
     {.name = "shutdown-timeout", .torchrun = true, .variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT",
      .offset = FIELD(shutdown_timeout_ns), .type = &keel_duration_type, .max = DAY, .initial = "10s",
      .help = "Time between the signal that asks ranks to end and SIGKILL."},

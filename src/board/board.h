@@ -26,6 +26,16 @@ enum keel_phase {
     KEEL_PHASE_EPILOGUE,
 };
 
+/* What a rank sleeps for. */
+enum keel_wait {
+    KEEL_WAIT_NONE,
+    KEEL_WAIT_PEER,
+    KEEL_WAIT_ADDRESSES, /* of all ranks */
+    KEEL_WAIT_LOOP,      /* for all ranks to come to it */
+    KEEL_WAIT_STORE,
+    KEEL_WAIT_COURIER,
+};
+
 struct keel_call_note {
     uint64_t group;
     struct keel_call call;
@@ -57,6 +67,15 @@ struct keel_page {
     _Atomic uint32_t recorded_in; /* the epoch of the prologue's record, or 0 unless that is whole */
     /* The rank's last order to the courier, and the last one that the courier has carried out. */
     _Atomic uint64_t to_copy, copied;
+
+    /* Written only by a wait that has gone on for a while, so a collective that flows pays nothing. */
+    struct {
+        _Atomic int kind, awaited; /* of the last one; an enum keel_wait, and a world rank */
+        _Atomic int sleepers;
+        _Atomic int64_t looked_ns; /* when a wait last found nothing */
+        _Atomic uint64_t moves;    /* the engine's count of them, at that time */
+        _Atomic int64_t pinged_ns; /* since when the awaited rank owes an answer on the data path, or 0 */
+    } wait;
 
     uint64_t calls; /* started so far; the newest is in recent[(calls - 1) % KEEL_RECENT_CALLS] */
     struct keel_call_note recent[KEEL_RECENT_CALLS];

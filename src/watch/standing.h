@@ -1,0 +1,31 @@
+/* How a rank stands, as its agent sees it from outside. Plain bytes: agents send these to each other.
+ * Times are durations, in which the agent's own pauses do not count. */
+#pragma once
+
+#include "board/board.h"
+
+enum keel_presence {
+    KEEL_UNHEARD,    /* its node has not answered, or its place is vacant: nothing else is known */
+    KEEL_NO_PROCESS, /* it is about to be started or replaced */
+    KEEL_ALIVE,
+    KEEL_STOPPED,
+    KEEL_EXITED, /* with status 0 */
+};
+
+struct keel_standing {
+    uint8_t presence;
+    uint8_t phase;     /* enum keel_phase */
+    uint8_t wait;      /* enum keel_wait */
+    uint8_t in_call;   /* `call` is in progress; else it is the last one, if `calls` is not 0 */
+    uint8_t unmet;     /* it has yet to give its address in this epoch */
+    uint8_t unreached; /* the awaited rank has not answered on the data path */
+    uint8_t overdue;   /* its section has outlasted its timeout */
+    uint32_t epoch;
+    int32_t node, pid; /* the node is a --node-rank */
+    int32_t awaited;   /* a world rank, in KEEL_WAIT_PEER */
+    uint64_t step, calls;
+    struct keel_call call;
+    int64_t still_ns; /* since it last got anywhere; if stopped, since then */
+    int64_t step_ns;  /* what a step usually takes, or 0 */
+    char section[64]; /* the long work that it has declared, or "" */
+};
