@@ -56,14 +56,6 @@ void keel_place_enter(struct keel_agent *agent)
     keel_place_report_busy(agent);
 }
 
-/* A rank that got further may hold a newer generation, and the steps to come need not repeat it. An older one
- * stays: it may be the last that every buddy has. */
-static bool is_superseded(const struct keel_page *page, int slot, struct keel_resume from)
-{
-    return from.generation == KEEL_NO_STEP || page->held[slot] > from.generation ||
-           (page->held[slot] == from.generation && page->written_in[slot] != from.written_in);
-}
-
 void keel_place_resume(struct keel_agent *agent)
 {
     struct keel_resume from = agent->course.resume;
@@ -72,7 +64,7 @@ void keel_place_resume(struct keel_agent *agent)
                        "no snapshot has survived: the loop begins again at its first step");
     for (struct keel_page *page = agent->board->pages; page < agent->board->pages + agent->size; page++)
         for (int slot = 0; slot < 2; slot++)
-            if (is_superseded(page, slot, from))
+            if (!keel_resume_keeps(from, page->held[slot], page->written_in[slot]))
                 page->held[slot] = KEEL_NO_STEP;
     keel_board_resume(agent->board, from);
 }

@@ -53,6 +53,12 @@ int64_t keel_policy_patience_ns(struct keel_policy policy, const struct keel_cou
     return course->job_timeout_ns > 0 ? course->job_timeout_ns : DEFAULT_PATIENCE;
 }
 
+bool keel_resume_keeps(struct keel_resume from, uint64_t generation, uint32_t written_in)
+{
+    return from.generation != KEEL_NO_STEP &&
+           (generation < from.generation || (generation == from.generation && written_in == from.written_in));
+}
+
 enum keel_prologue keel_course_prologue(const struct keel_course *course)
 {
     if (course->together)

@@ -140,6 +140,10 @@ bool keel_recovery_have_exited(const struct keel_recovery *recovery, int first, 
 /* Whether the rank's death now would begin another recovery. Ranks that fail together are one. */
 bool keel_recovery_is_news(const struct keel_recovery *recovery, int rank);
 
+/* Whether a snapshot stays in its slot when the loop resumes. A newer one is of steps that need not repeat
+ * alike. An older one stays: it may be the only one with a copy at every buddy. */
+bool keel_resume_keeps(struct keel_resume from, uint64_t generation, uint32_t written_in);
+
 /* For a process that starts now. */
 enum keel_prologue keel_course_prologue(const struct keel_course *course);
 
