@@ -1,6 +1,7 @@
 /* The agent as a member of its job: it feeds the cluster's decisions, and does its duties. */
 #include "agent/internal.h"
 
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -178,6 +179,15 @@ static void do_duty(struct keel_agent *agent, struct keel_duty *duty)
     }
 }
 
+/* A minority may hold every place while the spare nodes go on without it, and must not train on. */
+static void hold_ranks_while_adrift(struct keel_agent *agent)
+{
+    bool held = keel_cluster_is_adrift(agent->cluster) && !agent->ending;
+    if (held != agent->ranks_held)
+        keel_ranks_signal(agent, held ? SIGSTOP : SIGCONT);
+    agent->ranks_held = held;
+}
+
 /* A duty may lead to a report, whose own duties then queue behind the rest. */
 void keel_membership_act(struct keel_agent *agent)
 {
@@ -187,6 +197,7 @@ void keel_membership_act(struct keel_agent *agent)
     for (struct keel_duty duty; keel_cluster_next(agent->cluster, &duty);)
         do_duty(agent, &duty);
     agent->in_duties = false;
+    hold_ranks_while_adrift(agent);
     int64_t wake_at_ns = keel_cluster_wake_at(agent->cluster);
     keel_timer_set(agent->cluster_timer, wake_at_ns == KEEL_NEVER ? KEEL_NEVER : wake_at_ns - keel_now());
 }

@@ -78,5 +78,5 @@ int64_t keel_cluster_wake_at(const struct keel_cluster *cluster);
 
 /* The newest agreed state, until the next event. Both parts are NULL before KEEL_DO_BEGIN. */
 struct keel_scene keel_cluster_scene(const struct keel_cluster *cluster);
-bool keel_cluster_is_adrift(const struct keel_cluster *cluster);
+bool keel_cluster_is_adrift(const struct keel_cluster *cluster); /* the ranks must stand still */
 bool keel_cluster_leads(const struct keel_cluster *cluster);
