@@ -77,6 +77,9 @@ static void on_packet_of_job(struct keel_cluster *c, const struct keel_packet *p
     case KEEL_PACKET_PING:
         keel_reply(c, packet,
                    (struct keel_packet){.type = KEEL_PACKET_PONG, .number = c->controller != NULL});
+        /* A controller that can send but not hear would otherwise never be missed. */
+        if (packet->from == c->leader.member && !c->leader_pulse.expected)
+            keel_ask_leader(c);
         break;
     case KEEL_PACKET_PONG:
         on_pong(c, packet);
@@ -186,9 +189,16 @@ static void tick(struct keel_cluster *c)
         keel_election_advance(c, true);
 }
 
-void keel_cluster_on_timer(struct keel_cluster *c, int64_t now_ns)
+static void set_time(struct keel_cluster *c, int64_t now_ns)
 {
     c->now_ns = now_ns;
+    if (now_ns - KEEL_TICKS_TO_LOSS * c->options.tick_ns > c->tick_at_ns)
+        c->held_up_ns = now_ns;
+}
+
+void keel_cluster_on_timer(struct keel_cluster *c, int64_t now_ns)
+{
+    set_time(c, now_ns);
     if (!c->over && now_ns >= c->tick_at_ns)
         tick(c);
     settle(c);
@@ -196,7 +206,7 @@ void keel_cluster_on_timer(struct keel_cluster *c, int64_t now_ns)
 
 void keel_cluster_on_packet(struct keel_cluster *c, int64_t now_ns, const struct keel_packet *packet)
 {
-    c->now_ns = now_ns;
+    set_time(c, now_ns);
     if (!c->over && packet->from && packet->from != keel_self(c)->member)
         on_packet(c, packet);
     settle(c);
@@ -205,7 +215,7 @@ void keel_cluster_on_packet(struct keel_cluster *c, int64_t now_ns, const struct
 void keel_cluster_on_report(struct keel_cluster *c, int64_t now_ns, struct keel_item report, const void *text,
                             size_t size)
 {
-    c->now_ns = now_ns;
+    set_time(c, now_ns);
     if (!c->over)
         keel_outbox_add(c, report, text, size);
     settle(c);
@@ -213,7 +223,7 @@ void keel_cluster_on_report(struct keel_cluster *c, int64_t now_ns, struct keel_
 
 void keel_cluster_on_hangup(struct keel_cluster *c, int64_t now_ns, int node, uint64_t member, bool refused)
 {
-    c->now_ns = now_ns;
+    set_time(c, now_ns);
     if (!c->over)
         on_absence(c, node, member, refused ? KEEL_REFUSING : KEEL_PRESENT);
     settle(c);

@@ -21,6 +21,7 @@ void keel_controller_begin(struct keel_cluster *c, bool agreed)
     k->draft.head.stamp.term = c->term;
     k->draft.head.controller = keel_self(c)->node;
     k->inherited = !agreed;
+    k->heard_at = c->ticks;
     if (agreed)
         keel_draft_agree(&k->draft);
     for (int node = 0; node < roster->nodes; node++) {
@@ -217,6 +218,8 @@ void keel_controller_on_packet(struct keel_cluster *c, const struct keel_packet 
     k->reseat |= peer->absence != KEEL_PRESENT;
     peer->absence = KEEL_PRESENT;
     peer->heard_at = c->ticks;
+    if (packet->node != keel_self(c)->node)
+        k->heard_at = c->ticks;
     keel_pulse_hear(&peer->pulse);
     if (packet->type == KEEL_PACKET_ACCEPTED) {
         on_accepted(c, peer, packet);
@@ -290,9 +293,27 @@ static void strand(struct keel_cluster *c)
     keel_go_adrift(c, lost, !could_agree(c, KEEL_REPLACED));
 }
 
+/* Silence says nothing of a peer while the controller hears nobody, or gets no view agreed. Once that is
+ * over, all get time to answer again. Of two members, neither can tell which is at fault. */
+static void doubt_itself(struct keel_cluster *c)
+{
+    struct keel_controller *k = c->controller;
+    bool deaf = c->ticks > k->heard_at + TICKS_TO_RESEND && k->tally.now.members > 2;
+    k->reseat |= c->ticks == k->wary_until;
+    if (deaf || c->stranded_ns || (k->proposal && c->ticks > k->sent_at + TICKS_TO_RESEND)) {
+        k->wary_until = c->ticks + KEEL_TICKS_TO_ANSWER;
+        c->held_up_ns = c->now_ns;
+    }
+    if (deaf && c->ticks > k->heard_at + KEEL_TICKS_TO_LOSS)
+        for (int node = 0; node < node_count(c); node++)
+            if (k->peers[node].member && !k->peers[node].pulse.expected && node != keel_self(c)->node)
+                probe(c, node, KEEL_TICKS_TO_DOUBT);
+}
+
 void keel_controller_tick(struct keel_cluster *c)
 {
     struct keel_controller *k = c->controller;
+    doubt_itself(c);
     if (k->watchful)
         watch_peers(c);
     if (k->watchful && !could_agree(c, KEEL_SILENT)) {
@@ -317,6 +338,8 @@ static void reseat(struct keel_cluster *c)
     for (int node = 0; node < node_count(c); node++) {
         struct keel_peer *peer = &k->peers[node];
         struct keel_seat *applicant = peer->applicant;
+        if (peer->absence == KEEL_SILENT && c->ticks < k->wary_until)
+            continue;
         if (peer->absence) {
             keel_draft_edit(&k->draft, node)->member = 0;
             keel_steering_on_eviction(c, node,

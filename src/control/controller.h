@@ -27,6 +27,8 @@ struct keel_controller {
     struct keel_blob *agreed;   /* in this term */
     struct keel_tally tally;    /* of the proposal */
     uint64_t sent_at;           /* the tick of the last view's first sending */
+    uint64_t heard_at;          /* the tick of the last packet from another member */
+    uint64_t wary_until;        /* a tick: so long, it may be the controller that is out of touch */
     bool inherited;             /* the draft is another controller's view, not known to be agreed */
     bool reseat;                /* members are to be evicted or admitted */
     bool watchful;              /* some peer owes an answer */

@@ -29,6 +29,7 @@ struct keel_outbox {
 struct keel_cluster {
     struct keel_cluster_options options;
     int64_t now_ns, tick_at_ns;
+    int64_t held_up_ns; /* when a pause, a vacancy or a partition last kept ranks from a recovery */
     uint64_t ticks;
     int redials; /* since the last tick */
     bool over;   /* it has exited or been expelled */

@@ -282,6 +282,8 @@ void keel_steering_on_time(struct keel_cluster *c)
     struct keel_event event = {.type = KEEL_EV_TIMER};
     if (c->now_ns < k->recovery_wake_ns)
         return;
+    /* A member that has taken over cannot fetch its snapshots until all places are held. */
+    event.busy_until_ns = k->draft.head.vacancies ? c->now_ns : c->held_up_ns;
     for (int node = 0; node < k->draft.roster->nodes; node++)
         event.busy_until_ns = KEEL_GREATER(event.busy_until_ns, k->peers[node].busy_until_ns);
     feed(c, event, NULL);
@@ -290,8 +292,10 @@ void keel_steering_on_time(struct keel_cluster *c)
 void keel_steering_tick(struct keel_cluster *c)
 {
     struct keel_controller *k = c->controller;
-    if (!k->draft.head.vacancies || k->draft.head.ending.begun ||
-        (k->vacant_ns += c->options.tick_ns) < c->options.replace_ns)
+    if (!k->draft.head.vacancies || k->draft.head.ending.begun)
+        return;
+    c->held_up_ns = c->now_ns;
+    if ((k->vacant_ns += c->options.tick_ns) < c->options.replace_ns)
         return;
     for (int place = 0; place < k->draft.roster->places && !k->draft.head.ending.begun; place++)
         if (is_wanted(k, place))
