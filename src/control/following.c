@@ -73,12 +73,32 @@ static void keep_place(struct keel_cluster *c, const struct keel_view *view, int
         tell(c, KEEL_DO_RESUME);
 }
 
+/* News can be gone from the view if an admission of this member fell through after it got its baggage. */
+static bool misses_news(const struct keel_cluster *c, const struct keel_view *view)
+{
+    size_t offset = 0;
+    const struct keel_item *oldest = keel_items_next(keel_view_news(view), view->news_size, &offset);
+    return (oldest ? oldest->number - 1 : view->news_count) > c->news_seen;
+}
+
+/* An application that comes late can seat a member again that was evicted meanwhile, unknown to itself. */
+static bool was_out(const struct keel_cluster *c, const struct keel_view *view)
+{
+    size_t offset = 0;
+    for (const struct keel_item *item;
+         (item = keel_items_next(keel_view_news(view), view->news_size, &offset));)
+        if (item->number > c->news_seen && item->kind == KEEL_ITEM_LOST &&
+            item->loss.cause <= KEEL_LOSS_SILENT && item->loss.node == keel_self(c)->node)
+            return true;
+    return misses_news(c, view);
+}
+
 static void commit(struct keel_cluster *c, struct keel_blob *blob)
 {
     const struct keel_view *view = keel_view_in(blob);
     const struct keel_seat *seat = keel_scene_seat(keel_scene_in(c, blob), keel_self(c)->node);
     bool first = !c->committed;
-    if (seat->member != keel_self(c)->member) {
+    if (seat->member != keel_self(c)->member || (!first && was_out(c, view))) {
         if (view->ending.begun)
             keel_exit_quietly(c, view->ending.status);
         keel_rejoin(c);
@@ -100,14 +120,6 @@ static void commit(struct keel_cluster *c, struct keel_blob *blob)
     }
     keel_watching_on_commit(c);
     keel_outbox_on_commit(c);
-}
-
-/* News can be gone from the view if an admission of this member fell through after it got its baggage. */
-static bool misses_news(const struct keel_cluster *c, const struct keel_view *view)
-{
-    size_t offset = 0;
-    const struct keel_item *oldest = keel_items_next(keel_view_news(view), view->news_size, &offset);
-    return (oldest ? oldest->number - 1 : view->news_count) > c->news_seen;
 }
 
 void keel_on_view(struct keel_cluster *c, const struct keel_packet *packet)
