@@ -12,6 +12,10 @@
 #include "control/view.h"
 #include "watch/pulse.h"
 
+/* The heir to the controller gets its links to all members ahead of time, so that an election needs no
+ * handshakes. All at once they would keep it from answering. */
+#define KEEL_GREETINGS_PER_TICK 128
+
 struct keel_cluster_options {
     struct keel_application
         self;        /* self.seat.member is random, and not 0. The contact's address may be "". */

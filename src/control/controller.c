@@ -194,6 +194,17 @@ static void on_reports(struct keel_cluster *c, struct keel_peer *peer, const str
     keel_reply(c, packet, (struct keel_packet){.type = KEEL_PACKET_RECEIVED, .number = peer->reports_seen});
 }
 
+static void on_ask(struct keel_cluster *c, const struct keel_packet *packet)
+{
+    bool is_in_roster = keel_scene_in(c, NULL).roster->seats[packet->node].member == packet->from;
+    if (!packet->number && is_in_roster && c->ticks < c->joining.roster_spreads_until)
+        return;
+    if (!packet->number)
+        send_to(c, packet->node, KEEL_PACKET_ROSTER, c->roster);
+    send_to(c, packet->node, KEEL_PACKET_BAGGAGE, NULL);
+    bring_up_to_date(c, packet->node);
+}
+
 /* A member has voted for another. If that one has not won, an election is the way back to a common term. */
 static void step_down(struct keel_cluster *c, uint64_t term)
 {
@@ -226,9 +237,7 @@ void keel_controller_on_packet(struct keel_cluster *c, const struct keel_packet 
     } else if (packet->type == KEEL_PACKET_REPORTS) {
         on_reports(c, peer, packet);
     } else if (packet->type == KEEL_PACKET_ASK) {
-        send_to(c, packet->node, KEEL_PACKET_ROSTER, c->roster);
-        send_to(c, packet->node, KEEL_PACKET_BAGGAGE, NULL);
-        bring_up_to_date(c, packet->node);
+        on_ask(c, packet);
     } else if (packet->type == KEEL_PACKET_PING && packet->number && packet->more < (uint64_t)node_count(c) &&
                k->peers[packet->more].member == packet->number && packet->number != keel_self(c)->member) {
         probe(c, (int)packet->more, KEEL_TICKS_TO_DOUBT);
@@ -262,15 +271,13 @@ static void invite(struct keel_cluster *c)
 {
     const struct keel_draft *draft = &c->controller->draft;
     const struct keel_change *changes = (const struct keel_change *)draft->changes.data;
-    struct keel_blob *own = keel_blob_of(&c->leader, sizeof c->leader);
     for (uint32_t i = 0; i < draft->head.changes; i++) {
         struct keel_seat seat = changes[i].seat;
         if (seat.node == 0)
             seat.contact = (struct keel_contact){0};
         if (!seat.member)
-            keel_post(c, &seat, (struct keel_packet){.type = KEEL_PACKET_INVITE, .blob = own});
+            keel_invite(c, &seat);
     }
-    keel_blob_drop(own);
 }
 
 /* Whether those members who are less absent than `absence` could pass the proposal, or else the next. */

@@ -130,7 +130,8 @@ void keel_on_view(struct keel_cluster *c, const struct keel_packet *packet)
     if (c->roster && !c->committed && misses_news(c, view))
         c->has_baggage = false;
     if (!c->roster || !c->has_baggage) {
-        keel_reply(c, packet, (struct keel_packet){.type = KEEL_PACKET_ASK});
+        c->joining.asked = true;
+        keel_reply(c, packet, (struct keel_packet){.type = KEEL_PACKET_ASK, .number = c->roster != NULL});
         return;
     }
     bool current = view->stamp.term >= c->term, agreed = packet->type == KEEL_PACKET_COMMIT;

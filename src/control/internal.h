@@ -44,8 +44,8 @@ struct keel_cluster {
 
     struct {
         int64_t unanswered_ns;
-        uint64_t invited_until, addressed_until; /* ticks */
-        bool answered;
+        uint64_t invited_until, addressed_until, roster_spreads_until; /* ticks */
+        bool answered, asked;
     } joining;
 
     struct keel_seat leader;
@@ -61,7 +61,7 @@ struct keel_cluster {
         struct keel_seat seat;
         struct keel_pulse pulse;
     } neighbours[2];
-    uint64_t heir;
+    uint64_t heir, greet_heir_at; /* a member; a tick, or 0 */
 
     struct keel_outbox outbox;
 
@@ -124,6 +124,7 @@ void keel_joining_tick(struct keel_cluster *c);
 void keel_joining_on_packet(struct keel_cluster *c, const struct keel_packet *packet);
 void keel_refuse_double(struct keel_cluster *c, const struct keel_seat *applicant,
                         const struct keel_seat *holder);
+void keel_invite(struct keel_cluster *c, const struct keel_seat *whom);
 void keel_founding_drop(struct keel_cluster *c);
 
 /* following.c */

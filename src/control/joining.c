@@ -11,6 +11,7 @@
 
 /* How long the founding waits for spare nodes once all others are there. They can join later. */
 #define TICKS_FOR_SPARES 40
+#define ROSTER_FAN_OUT 4
 
 struct keel_founding {
     int64_t waited_ns;
@@ -40,6 +41,17 @@ void keel_cluster_set_address(struct keel_cluster *c, const char *address)
         snprintf(contact->address, sizeof contact->address, "%s", address);
 }
 
+/* The roster grows with the job, so it goes down a tree. Whom that misses gets it from the controller. */
+static void pass_roster_on(struct keel_cluster *c)
+{
+    const struct keel_roster *roster = keel_scene_in(c, NULL).roster;
+    int first = keel_self(c)->node * ROSTER_FAN_OUT + 1;
+    for (int node = first; node < first + ROSTER_FAN_OUT && node < roster->nodes; node++)
+        if (roster->seats[node].member)
+            keel_post(c, &roster->seats[node],
+                      (struct keel_packet){.type = KEEL_PACKET_ROSTER, .number = true, .blob = c->roster});
+}
+
 static void found(struct keel_cluster *c)
 {
     int nodes = c->options.self.nodes, places = places_of(c);
@@ -61,6 +73,8 @@ static void found(struct keel_cluster *c)
     c->job = c->promised_to = keel_self(c)->member;
     c->term = UINT64_C(1) << 32;
     c->has_baggage = true;
+    c->joining.roster_spreads_until = c->ticks + KEEL_TICKS_TO_ANSWER;
+    pass_roster_on(c);
     keel_controller_begin(c, true);
 }
 
@@ -170,6 +184,13 @@ void keel_joining_tick(struct keel_cluster *c)
         apply_to(c, &(struct keel_seat){0});
 }
 
+void keel_invite(struct keel_cluster *c, const struct keel_seat *whom)
+{
+    struct keel_blob *leader = keel_blob_of(&c->leader, sizeof c->leader);
+    keel_post(c, whom, (struct keel_packet){.type = KEEL_PACKET_INVITE, .blob = leader});
+    keel_blob_drop(leader);
+}
+
 static void on_join(struct keel_cluster *c, const struct keel_packet *packet)
 {
     const struct keel_application *own = &c->options.self, *other = (const void *)packet->blob->data;
@@ -183,10 +204,12 @@ static void on_join(struct keel_cluster *c, const struct keel_packet *packet)
                     other->nodes, other->spares, own->seat.node, own->seat.host, own->nodes, own->spares);
     } else if (c->controller) {
         keel_controller_on_join(c, seat);
-    } else if (c->committed || is_invited(c)) {
-        struct keel_blob *leader = keel_blob_of(&c->leader, sizeof c->leader);
-        keel_post(c, seat, (struct keel_packet){.type = KEEL_PACKET_INVITE, .blob = leader});
-        keel_blob_drop(leader);
+    } else if (c->committed || (c->founding && is_invited(c))) {
+        /* Only node 0 passes an invitation on: two applicants would keep each other's alive for ever. */
+        keel_invite(c, seat);
+    } else if (c->founding && packet->job) {
+        keel_post(c, seat,
+                  (struct keel_packet){.type = KEEL_PACKET_WAIT}); /* It will come as a new member. */
     } else if (c->founding) {
         enrol(c, other);
     }
@@ -210,6 +233,17 @@ static bool is_roster_of_job(const struct keel_cluster *c, const struct keel_blo
            ((const struct keel_roster *)blob->data)->nodes == c->options.self.nodes;
 }
 
+static void on_roster(struct keel_cluster *c, const struct keel_packet *packet)
+{
+    c->roster = keel_blob_share(packet->blob);
+    if (!packet->number)
+        return;
+    pass_roster_on(c);
+    if (c->joining.asked)
+        keel_post(c, keel_scene_in(c, NULL).roster->seats,
+                  (struct keel_packet){.type = KEEL_PACKET_ASK, .number = true});
+}
+
 void keel_joining_on_packet(struct keel_cluster *c, const struct keel_packet *packet)
 {
     if (packet->type == KEEL_PACKET_JOIN) {
@@ -228,7 +262,7 @@ void keel_joining_on_packet(struct keel_cluster *c, const struct keel_packet *pa
     } else if (packet->type == KEEL_PACKET_REFUSE && packet->blob) {
         keel_exit(c, (int)packet->number, "%.*s", (int)packet->blob->size, packet->blob->data);
     } else if (packet->type == KEEL_PACKET_ROSTER && !c->roster && is_roster_of_job(c, packet->blob)) {
-        c->roster = keel_blob_share(packet->blob);
+        on_roster(c, packet);
     } else if (packet->type == KEEL_PACKET_BAGGAGE && !c->has_baggage) {
         c->has_baggage = true;
         c->news_seen = packet->number;

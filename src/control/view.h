@@ -150,8 +150,8 @@ enum keel_packet_type {
     KEEL_PACKET_WAIT,    /* the founder has the application, and waits for other nodes */
     KEEL_PACKET_INVITE,  /* blob: the controller's struct keel_seat */
     KEEL_PACKET_REFUSE,  /* number: the exit status; blob: why */
-    KEEL_PACKET_ASK,     /* for the next two */
-    KEEL_PACKET_ROSTER,  /* blob */
+    KEEL_PACKET_ASK,     /* for the next two; number: the sender has the roster */
+    KEEL_PACKET_ROSTER,  /* blob; number: it is to be passed on */
     KEEL_PACKET_BAGGAGE, /* blob: what the agents made of the first `number` news */
     /* Agreeing. */
     KEEL_PACKET_PROPOSE,  /* blob: a view */

@@ -4,6 +4,12 @@
 #include "base/settings.h"
 #include "base/text.h"
 
+static const struct keel_seat *heir_of(const struct keel_cluster *c)
+{
+    struct keel_scene scene = keel_scene_in(c, c->committed);
+    return keel_scene_neighbour(scene, scene.view->controller, 1);
+}
+
 void keel_watching_on_commit(struct keel_cluster *c)
 {
     struct keel_scene scene = keel_scene_in(c, c->committed);
@@ -12,11 +18,9 @@ void keel_watching_on_commit(struct keel_cluster *c)
         if (seat->member != c->neighbours[side].seat.member)
             c->neighbours[side] = (struct keel_neighbour){.seat = *seat};
     }
-    /* The first in line gets its links to all members now, so that an election needs no handshakes. */
-    const struct keel_seat *heir = keel_scene_neighbour(scene, scene.view->controller, 1);
-    if (heir->member != c->heir && heir->member != keel_self(c)->member)
-        keel_post(c, heir, (struct keel_packet){.type = KEEL_PACKET_BEAT});
-    c->heir = heir->member;
+    if (heir_of(c)->member != c->heir)
+        c->greet_heir_at = c->ticks + 1 + (uint64_t)(keel_self(c)->node / KEEL_GREETINGS_PER_TICK);
+    c->heir = heir_of(c)->member;
 }
 
 void keel_watching_hear(struct keel_cluster *c, uint64_t member)
@@ -69,7 +73,9 @@ void keel_go_adrift(struct keel_cluster *c, int lost, bool hopeless)
     if (!c->adrift && c->committed)
         keel_duty_add(c, (struct keel_duty){.kind = KEEL_DO_ADRIFT, .lost = lost}, NULL);
     c->adrift = true;
-    if (hopeless)
+    if (hopeless && !c->committed)
+        keel_rejoin(c); /* The founding begins again. */
+    else if (hopeless)
         keel_exit(c, KEEL_EXIT_FAILED, "giving up: too many of the job's nodes are gone for a majority");
     else if (c->stranded_ns >= c->options.replace_ns)
         keel_exit(c, KEEL_EXIT_FAILED,
@@ -82,6 +88,8 @@ void keel_go_adrift(struct keel_cluster *c, int lost, bool hopeless)
 void keel_watching_tick(struct keel_cluster *c)
 {
     keel_pulse_tick(&c->leader_pulse);
+    if (c->ticks == c->greet_heir_at && c->heir != keel_self(c)->member)
+        keel_post(c, heir_of(c), (struct keel_packet){.type = KEEL_PACKET_BEAT});
     for (int side = 0; side < 2; side++) {
         uint64_t member = c->neighbours[side].seat.member;
         if (member != keel_self(c)->member && (side == 0 || member != c->neighbours[0].seat.member))
@@ -89,6 +97,9 @@ void keel_watching_tick(struct keel_cluster *c)
     }
     if (c->leader_pulse.expected)
         keel_ask_leader(c);
+    /* The job may yet go on, so a node 0 that is started again must not found another. */
+    if (c->adrift && keel_self(c)->node != 0)
+        keel_invite(c, &(struct keel_seat){0});
     /* An election gets as long again as it took to lose the controller. */
     if (!c->controller && keel_pulse_is_lost(&c->leader_pulse) &&
         (c->stranded_ns += c->options.tick_ns) >= KEEL_TICKS_TO_LOSS * c->options.tick_ns)
