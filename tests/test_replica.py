@@ -1,12 +1,14 @@
 """Snapshots across nodes: whichever node is lost, and whenever, its buddy has what it needs."""
 
 import os
+import random
 import re
 import signal
+import time
 from pathlib import Path
 
 import pytest
-from harness import PROGRAMS, Job, freeze_tree
+from harness import PROGRAMS, SCRIPTS, Job, freeze_tree, signal_each
 from results import results
 
 FAULTY = PROGRAMS / "faulty"
@@ -78,6 +80,52 @@ def test_a_fault_while_slices_are_loaded(cluster, unbroken):
     assert results(job.finish(), WORLD) == unbroken
     assert [event["ranks"] for event in job[0].events("fault")] == [[3], [3]]
     assert steps_run(job) == [0, 1, 2, 3, 3, 4, 5, 6, 7]
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("lost, survives", [((1, 3), True), ((1, 2), False)])
+def test_two_of_five_nodes_lost_at_once(cluster, unbroken, lost, survives):
+    job = cluster([1] * WORLD, "--", FAULTY, STEPS, "1:update:4:hang")
+    (job.folder / "same-seed").touch()
+    job.wait_output("hang at update")
+    job.kill(*lost)
+    for node in lost:
+        job.start_again(node)
+    assert results(job.finish(), WORLD) == unbroken
+    assert ("no snapshot has survived" not in job.stderr) == survives
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("provider", ["tcp", "tcp;ofi_rxm"])
+def test_nodes_ranks_and_couriers_killed_at_random(cluster, run, provider):
+    """The pauses only choose the instants: in training, in a refill, or in a load."""
+    seed = random.randrange(2**32)
+    print("seed", seed)
+    rng = random.Random(seed)
+    job = cluster(LAYOUT, "--ofi-provider", provider, "--max-restarts", 1000, "--", FAULTY, 10**9)
+    job.next_event("running")
+    for _ in range(12):
+        lost, other = rng.sample(range(len(LAYOUT)), 2)
+        time.sleep(rng.uniform(0, 0.2))
+        replace(job, lost)
+        time.sleep(rng.uniform(0, 2))
+        victims = [courier_of(job[other]), job.pids()[job.ranks_of(other)[0]]]
+        signal_each(rng.sample(victims, rng.randrange(3)), signal.SIGKILL)
+        further = steps_run(job)[-1] + 5
+        job.wait_for(lambda further=further: steps_run(job)[-1] >= further, "more steps")
+    (job.folder / "enough").touch()
+    found = results(job.finish(), WORLD)
+    assert found == results(run("-n", WORLD, FAULTY, found[0].split()[1]), WORLD)
+    assert "no snapshot has survived" not in job.stderr
+
+
+@pytest.mark.soak
+@pytest.mark.torch
+def test_a_fault_while_python_loads(cluster, run):
+    command = SCRIPTS / "ddp_training.py", "keel", 10
+    job = cluster([1, 1, 1], "--", *command, "1:update:3", "1:load:0", env={"OMP_NUM_THREADS": 1})
+    assert results(job.finish(), 3) == results(run("-n", 3, *command), 3)
+    assert [event["ranks"] for event in job[0].events("fault")] == [[1], [1]]
 
 
 def test_the_log_level_shows_the_provider_and_its_settings(cluster):

@@ -167,14 +167,27 @@ static void take_in_turn(struct keel_net *net, struct keel_peer *peer, const str
     peer->packets_in++;
 }
 
-static struct keel_arrival *next_early(struct keel_peer *peer)
+/* The list is sorted. */
+static void keep_early(struct keel_net *net, struct keel_peer *peer, const struct keel_packet *packet)
 {
-    struct keel_arrival *arrival = TAILQ_FIRST(&peer->early);
-    while (arrival && arrival->packet.number != peer->packets_in)
-        arrival = TAILQ_NEXT(arrival, link);
-    if (arrival)
+    struct keel_arrival *arrival = keep(net, packet), *later = TAILQ_FIRST(&peer->early);
+    while (later && later->packet.number - peer->packets_in < packet->number - peer->packets_in)
+        later = TAILQ_NEXT(later, link);
+    if (arrival && later)
+        TAILQ_INSERT_BEFORE(later, arrival, link);
+    else if (arrival)
+        TAILQ_INSERT_TAIL(&peer->early, arrival, link);
+}
+
+static void take_early(struct keel_net *net, struct keel_peer *peer)
+{
+    struct keel_arrival *next, *arrival = TAILQ_FIRST(&peer->early);
+    for (; arrival && arrival->packet.number == peer->packets_in; arrival = next) {
+        next = TAILQ_NEXT(arrival, link);
         TAILQ_REMOVE(&peer->early, arrival, link);
-    return arrival;
+        take_in_turn(net, peer, &arrival->packet);
+        free(arrival);
+    }
 }
 
 void keel_packet_take(struct keel_net *net, const struct keel_packet *packet, size_t size)
@@ -182,16 +195,13 @@ void keel_packet_take(struct keel_net *net, const struct keel_packet *packet, si
     bool valid = size >= sizeof *packet && packet->epoch == net->end.epoch &&
                  packet->kind <= KEEL_PACKET_GRANT && size == size_of(packet);
     struct keel_peer *peer = valid ? keel_endpoint_peer(net, packet->from) : NULL;
-    struct keel_arrival *arrival;
     if (!peer) {
         keel_net_say(net, KEEL_NET_WARNING, "refused a packet that is not of epoch %u", net->end.epoch);
     } else if (packet->number != peer->packets_in) {
-        if ((arrival = keep(net, packet)))
-            TAILQ_INSERT_TAIL(&peer->early, arrival, link);
+        keep_early(net, peer, packet);
     } else {
         peer->backlog.retry_at = 0; /* it is connected now */
         take_in_turn(net, peer, packet);
-        for (; (arrival = next_early(peer)); free(arrival))
-            take_in_turn(net, peer, &arrival->packet);
+        take_early(net, peer);
     }
 }

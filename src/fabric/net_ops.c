@@ -220,9 +220,9 @@ static void complete(struct keel_net *net, struct keel_net_op *op, size_t size, 
         return;
     /* There is room again. */
     net->end.receives.retry_at = 0;
-    if (op->peer && cause == 0)
-        op->peer->backlog.retry_at = 0;
     bool is_buffer = op->kind == KEEL_NET_PACKET_IN;
+    if (!is_buffer && cause == 0)
+        op->peer->backlog.retry_at = 0;
     if (is_buffer && cause == 0)
         keel_packet_take(net, &op->packet, size);
     finish(net, op, cause);

@@ -48,6 +48,7 @@ index = -1
 for layer in 0, 4, 8:
     net[layer].weight.register_hook(lambda _, layer=layer: plan.strike(f"backward{layer}", index) and None)
 net[4].register_forward_hook(lambda *_: plan.strike("forward", index) and None)
+net.register_load_state_dict_post_hook(lambda *_: plan.strike("load") and None)
 
 
 def batch(number):

@@ -104,7 +104,8 @@ static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct
 static ssize_t read_backwards(struct fid_cq *cq, void *buffer, size_t batch)
 {
     struct fi_cq_msg_entry *entries = buffer;
-    ssize_t count = real_cq.read(cq, buffer, strict_last_batch = batch);
+    strict_last_batch = batch;
+    ssize_t count = real_cq.read(cq, buffer, batch);
     for (ssize_t i = 0; i < count / 2; i++) {
         struct fi_cq_msg_entry first = entries[i];
         entries[i] = entries[count - 1 - i];

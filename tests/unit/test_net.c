@@ -36,6 +36,8 @@ static char source[2 * LONG], target[2 * LONG];
 static void enter_all(uint32_t epoch)
 {
     for (int i = 0; i < PEERS; i++)
+        keel_net_leave(nets[i]); /* before the table changes */
+    for (int i = 0; i < PEERS; i++)
         assert_int_equal(keel_net_enter(nets[i], epoch, &table[i], &err), KEEL_OK);
     for (int i = 0; i < PEERS; i++)
         keel_net_set_peers(nets[i], table, PEERS);
