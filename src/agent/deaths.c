@@ -92,12 +92,13 @@ static bool lost_a_peer(struct keel_agent *agent, const struct keel_process *pro
     return false;
 }
 
+/* Those of other nodes may be. */
 static bool any_other_alive(const struct keel_agent *agent, const struct keel_process *process)
 {
     for (const struct keel_process *other = agent->processes; other; other = other->next)
         if (other != process && !other->retired && !other->bystander)
             return true;
-    return false;
+    return agent->board->nodes > 1;
 }
 
 static void release_bystanders(struct keel_agent *agent)

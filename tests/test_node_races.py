@@ -1,0 +1,28 @@
+"""Jobs of several nodes in which one thing happens while another is still under way."""
+
+import os
+import re
+import signal
+import subprocess
+import time
+
+import pytest
+from harness import PROGRAMS, state
+from launcher import ENDLESS, PYTHON, messages, shell, write
+from results import faults
+
+FAULTY = PROGRAMS / "faulty"
+IDLE = "echo ready; while :; do sleep 1000 & wait; done"
+
+
+def couriers(job):
+    logs = "".join(path.read_text() for path in (job.folder / "logs").glob("ttp_log*"))
+    return [int(pid) for pid in re.findall(r"the courier is process (\d+)", logs)]
+
+
+def test_a_rank_that_only_lost_a_peer_on_another_node_is_not_named(cluster):
+    rank = shell("""
+        if [ $RANK = 0 ]; then echo $$ > pid; mv pid 0; echo 'Connection closed by peer' >&2; exit 1; fi
+        await 0; while [ -e /proc/$(<0) ]; do sleep 0.01; done; exit 5""")
+    job = cluster([1, 1], "--", *rank).finish(1)
+    assert [faults(agent) for agent in job.agents] == [[("exited", [1])]] * 2
