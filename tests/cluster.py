@@ -45,19 +45,21 @@ class Cluster(contextlib.ExitStack):
         first = sum(self.ranks[:node])
         return list(range(first, first + self.ranks[node]))
 
-    def start_outsider(self, node, *flags, env=None):
+    def start_outsider(self, node, *flags, env=None, **popen):
         """Start an agent on the node's host, with `flags` last. The waits of this class pass over it."""
         args = ["-n", self.ranks[node], "--node-rank", node, *self._flags]
         args += [*self._args[: self._command_at()], *flags, *self._args[self._command_at() :]]
         folder = self.folder / f"agent{len(self.agents)}-node{node}"
-        agent = Job(folder, args, self.env | (env or {}), through=self.hosts[node].enter, cwd=self.folder)
+        agent = Job(
+            folder, args, self.env | (env or {}), through=self.hosts[node].enter, cwd=self.folder, **popen
+        )
         self.agents.append(agent)
         self.callback(self._end, agent)
         return agent
 
-    def start(self, node, *flags, env=None):
+    def start(self, node, *flags, env=None, **popen):
         self._commands[node] = flags, env
-        self._members[node] = self.start_outsider(node, *flags, env=env)
+        self._members[node] = self.start_outsider(node, *flags, env=env, **popen)
         return self[node]
 
     def start_again(self, node):

@@ -26,3 +26,25 @@ def test_a_rank_that_only_lost_a_peer_on_another_node_is_not_named(cluster):
         await 0; while [ -e /proc/$(<0) ]; do sleep 0.01; done; exit 5""")
     job = cluster([1, 1], "--", *rank).finish(1)
     assert [faults(agent) for agent in job.agents] == [[("exited", [1])]] * 2
+
+
+def test_a_slow_reader_of_output_gets_no_node_evicted(cluster):
+    """Each failure makes the agent look at the rank's last output, which waits behind the flood."""
+    rank = shell("""
+        [ $RANK = 0 ] && idle
+        if [ $RANK = 1 ]; then yes | head -c 8500000; touch full; yes; fi
+        await full; exit 3""")
+    job = cluster([1, 7], "--", *rank, order=[0])
+    agent = job.start(1, stdout=subprocess.PIPE)
+    while agent.process.stdout.read1(4096) and not agent.events("fault"):
+        time.sleep(0.1)
+    agent.process.stdout.close()
+    job.finish(1)
+    assert [kind for kind, _ in faults(job[0])] == ["exited"]
+    assert "is lost" not in job.stderr
+
+
+@pytest.mark.soak
+def test_a_node_that_starts_many_ranks_is_not_taken_for_silent(cluster):
+    job = cluster([1, 250], "--node-timeout", "1s", "--", "true").finish()
+    assert faults(job[0]) == []

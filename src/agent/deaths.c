@@ -84,7 +84,10 @@ static bool lost_a_peer(struct keel_agent *agent, const struct keel_process *pro
                                              "Connection was likely closed", "remote process exited",
                                              "Broken pipe"};
     char tail[KEEL_TAIL_SIZE];
-    keel_output_catch_up(agent->output, KEEL_SECOND);
+    /* An agent that waits is silent to the other nodes. */
+    keel_output_catch_up(agent->output, agent->peers
+                                            ? KEEL_LESSER(agent->config->node_timeout_ns / 4, KEEL_SECOND)
+                                            : KEEL_SECOND);
     keel_output_tail(agent->output, process->rank, process->id, tail);
     for (size_t i = 0; i < KEEL_COUNT_OF(complaints); i++)
         if (strstr(tail, complaints[i]))

@@ -314,9 +314,10 @@ void keel_output_catch_up(struct keel_output *output, int64_t patience_ns)
 {
     int64_t deadline = keel_now() + patience_ns;
     pthread_mutex_lock(&output->lock);
+    bool behind = output->served < output->asked; /* The last wait was in vain, and so would this be. */
     uint64_t ticket = ++output->asked;
     eventfd_write(output->wake, 1);
-    while (output->served < ticket && await_change(output, deadline))
+    while (!behind && output->served < ticket && await_change(output, deadline))
         continue;
     pthread_mutex_unlock(&output->lock);
 }

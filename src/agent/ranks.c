@@ -73,7 +73,6 @@ static void start_rank(struct keel_agent *agent, int rank)
 {
     struct keel_error err;
     agent->ranks[rank].need = KEEL_RANK_SERVED;
-    keel_page_reset(&agent->board->pages[rank]);
     keel_pipes_close(&agent->ranks[rank].finished);
     if (add_process(agent, rank, &err) != KEEL_OK)
         fail_to_start(agent, &err);
@@ -94,9 +93,17 @@ void keel_ranks_start_due(struct keel_agent *agent)
         for (int rank = 0; rank < agent->size; rank++)
             agent->ranks[rank].need = KEEL_RANK_DUE;
     }
-    for (int rank = 0; rank < agent->size && !agent->ending; rank++)
+    for (int rank = 0; rank < agent->size; rank++)
         if (agent->ranks[rank].need == KEEL_RANK_DUE)
-            start_rank(agent, rank);
+            keel_page_reset(&agent->board->pages[rank]);
+    for (int rank = 0; rank < agent->size && !agent->ending; rank++) {
+        if (agent->ranks[rank].need != KEEL_RANK_DUE)
+            continue;
+        start_rank(agent, rank);
+        /* Each start waits for an exec. The rest follow after the heartbeat. */
+        if (keel_now() >= keel_cluster_wake_at(agent->cluster))
+            return;
+    }
 }
 
 /* Until it is reaped, the process keeps its number from being given to another. */
