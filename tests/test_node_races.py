@@ -28,6 +28,43 @@ def test_a_rank_that_only_lost_a_peer_on_another_node_is_not_named(cluster):
     assert [faults(agent) for agent in job.agents] == [[("exited", [1])]] * 2
 
 
+def test_one_sigint_to_each_agent_is_one_request(cluster):
+    rank = shell(f"trap 'echo asked; await saved; exit 0' INT; {IDLE}")
+    job = cluster([1, 1, 1], "--shutdown-timeout", "1h", "--", *rank, spares=1)
+    job.wait_output("ready", 2)
+    job[0].process.send_signal(signal.SIGINT)
+    job.wait_for(lambda: all("got SIGINT" in agent.stderr for agent in job.agents), "news of the signal")
+    job.wait_output("asked", 2)
+    for node in 1, 2:
+        job[node].process.send_signal(signal.SIGINT)
+    (job.folder / "saved").touch()
+    job.finish(0)
+
+
+def test_sigint_ends_a_node_that_is_leaving_alone(cluster):
+    """It is evicted while its rank takes its time over a signal."""
+    rank = shell(f"trap 'echo asked' TERM; {IDLE}")
+    job = cluster([1, 1], "--shutdown-timeout", "1h", "--", *rank)
+    job.wait_output("ready", 2)
+    job.freeze(1)
+    job.wait_output("asked")
+    job.thaw(1)
+    job.wait_output("asked", 2)
+    for node in 1, 0:
+        job[node].process.send_signal(signal.SIGINT)
+        job[node].finish(1)
+
+
+def test_a_spare_that_was_asked_to_leave_does_so_though_it_gets_ranks_meanwhile(cluster):
+    job = cluster([1, 1, 1], "--max-restarts", 5, "--", *shell(IDLE), spares=1)
+    job.wait_output("ready", 2)
+    job.next_event("started")
+    job[2].process.terminate()
+    job.wait_for(lambda: "leaves the job" in job[2].stderr, "an answer to the signal")
+    job.kill(1)
+    job[2].finish(1)
+
+
 def test_a_slow_reader_of_output_gets_no_node_evicted(cluster):
     """Each failure makes the agent look at the rank's last output, which waits behind the flood."""
     rank = shell("""

@@ -99,16 +99,19 @@ void keel_ending_agreed(struct keel_agent *agent, struct keel_ending ending)
     agent->all_ending = true;
     if (agent->ending)
         return;
+    agent->interrupt_due = ending.signal == SIGINT;
     bool asked = ending.status == KEEL_EXIT_FINISHED && ending.signal != SIGKILL;
     end_ranks(agent, asked ? status_to_hope_for(agent) : ending.status, ending.signal);
 }
 
 void keel_ending_on_request(struct keel_agent *agent, int signal)
 {
-    if (agent->ending && signal == SIGINT) {
+    if (agent->interrupt_due && signal == SIGINT) {
+        agent->interrupt_due = false;
+    } else if (agent->ending && signal == SIGINT) {
         keel_agent_say(agent, KEEL_WARNING, "got SIGINT while the job was ending; killing the ranks");
         end_ranks(agent, agent->exit_status = KEEL_EXIT_FAILED, SIGKILL);
-        agent->released = !agent->processes;
+        agent->released |= !agent->processes;
     } else if (agent->ending || agent->leaving) {
         return;
     } else if (!keel_agent_scene(agent).view) {

@@ -138,7 +138,8 @@ struct keel_agent {
     uint64_t last_connection;
 
     enum { KEEL_NOT_ENDING, KEEL_LINGERING, KEEL_SIGNALLED, KEEL_KILLED } ending;
-    bool all_ending; /* the job's end is agreed */
+    bool all_ending;    /* the job's end is agreed */
+    bool interrupt_due; /* it ends on another node's SIGINT, which may be on its way here too */
     bool told_done;
     bool released; /* it waits for no other node, and `exit_status` is final */
     bool leaving;  /* a spare node has been asked to go, and waits to see if the job ends too */

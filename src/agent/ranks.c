@@ -89,7 +89,8 @@ void keel_ranks_start_due(struct keel_agent *agent)
     /* The old ranks may hold ports and devices. */
     if (agent->start_pending && !agent->processes) {
         agent->start_pending = false;
-        evtimer_del(agent->kill_timer);
+        if (!agent->leaving)
+            evtimer_del(agent->kill_timer);
         for (int rank = 0; rank < agent->size; rank++)
             agent->ranks[rank].need = KEEL_RANK_DUE;
     }
