@@ -82,6 +82,18 @@ def test_a_slow_reader_of_output_gets_no_node_evicted(cluster):
 
 
 @pytest.mark.soak
+def test_ranks_start_again_while_the_warm_spare_is_in_long_imports(cluster, tmp_path):
+    """The imports outlast the ten seconds for which a killed process is waited for."""
+    write(tmp_path / "slow.py", "import time; print('importing'); time.sleep(13)")
+    script = write(tmp_path / "script.py", "import keel")
+    job = cluster([1, 1], "--max-restarts", 1, "--preload", "slow", *PYTHON, script)
+    job.wait_output("importing", 2)
+    job.kill(1)
+    job.start_again(1)
+    job.finish()
+
+
+@pytest.mark.soak
 def test_a_node_that_starts_many_ranks_is_not_taken_for_silent(cluster):
     job = cluster([1, 250], "--node-timeout", "1s", "--", "true").finish()
     assert faults(job[0]) == []

@@ -144,10 +144,11 @@ static void kill_stragglers(struct keel_agent *agent)
     end_ranks(agent, agent->exit_status, SIGKILL);
 }
 
+/* A process that the warm spare has yet to fork is only late. */
 static void abandon_the_undying(struct keel_agent *agent)
 {
     for (struct keel_process *process = agent->processes; process; process = process->next)
-        process->reaped |= process->retired;
+        process->reaped |= process->retired && process->pid != 0;
 }
 
 void keel_ending_on_timer(evutil_socket_t fd, short what, void *context)
