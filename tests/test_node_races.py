@@ -65,6 +65,19 @@ def test_a_spare_that_was_asked_to_leave_does_so_though_it_gets_ranks_meanwhile(
     job[2].finish(1)
 
 
+def test_a_minority_that_has_all_ranks_stops_them_until_the_majority_is_back(cluster):
+    job = cluster([2, 2, 2], "--", FAULTY, ENDLESS, spares=2)
+    job.next_event("running")
+    for node in 1, 2:
+        job.freeze(node)
+    job.next_event("fault", kind="node")
+    job.wait_for(lambda: all(state(pid) == "T" for pid in job.pids().values()), "a stop of the ranks")
+    for node in 1, 2:
+        job.thaw(node)
+    (job.folder / "enough").touch()
+    job[0].finish()
+
+
 def test_a_slow_reader_of_output_gets_no_node_evicted(cluster):
     """Each failure makes the agent look at the rank's last output, which waits behind the flood."""
     rank = shell("""

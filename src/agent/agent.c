@@ -173,6 +173,7 @@ static bool between_events(struct keel_agent *agent)
     }
     if (!agent->cluster && agent->health != KEEL_CHECKING && !agent->ending)
         keel_membership_join(agent);
+    keel_place_hold_if_adrift(agent);
     keel_ranks_start_due(agent);
     keel_ranks_tidy(agent);
     keel_courier_start_if_due(agent);

@@ -130,6 +130,7 @@ struct keel_agent {
     struct keel_meeting meetings[KEEL_PARTIES];
     struct keel_courier courier;
     int64_t told_busy_ns;
+    bool held;          /* the ranks are stopped, for want of a majority */
     bool start_pending; /* all ranks start once the old ones are gone */
 
     struct keel_process *processes; /* all that have not been both reaped and accounted for */
@@ -189,6 +190,7 @@ void keel_place_restart(struct keel_agent *agent);
 void keel_place_enter(struct keel_agent *agent);
 void keel_place_resume(struct keel_agent *agent);
 void keel_place_report_busy(struct keel_agent *agent);
+void keel_place_hold_if_adrift(struct keel_agent *agent);
 
 /* Kill all that works for the place. Once that is gone, it can be dropped. */
 void keel_place_vacate(struct keel_agent *agent);

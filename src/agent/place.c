@@ -81,6 +81,16 @@ void keel_place_report_busy(struct keel_agent *agent)
     keel_report(agent, (struct keel_item){.kind = KEEL_ITEM_BUSY, .busy_ns = until_ns - keel_now()}, NULL, 0);
 }
 
+/* Where spares are the majority, the others have all the ranks, and nothing else would keep those from
+ * training on beside their successors. */
+void keel_place_hold_if_adrift(struct keel_agent *agent)
+{
+    bool hold = agent->cluster && keel_cluster_is_adrift(agent->cluster) && !agent->ending;
+    if (hold != agent->held)
+        keel_ranks_signal(agent, hold ? SIGSTOP : SIGCONT);
+    agent->held = hold;
+}
+
 void keel_place_vacate(struct keel_agent *agent)
 {
     keel_ranks_retire(agent);

@@ -31,6 +31,8 @@ void keel_process_born(struct keel_agent *agent, struct keel_process *process, p
         kill(pid, SIGKILL);
         return;
     }
+    if (agent->held)
+        kill(pid, SIGSTOP);
     keel_report_start(agent, process);
 }
 
@@ -84,7 +86,7 @@ static void start_rank(struct keel_agent *agent, int rank)
 
 void keel_ranks_start_due(struct keel_agent *agent)
 {
-    if (agent->ending || agent->health != KEEL_HEALTHY || agent->courier.refilling)
+    if (agent->ending || agent->health != KEEL_HEALTHY || agent->courier.refilling || agent->held)
         return;
     /* The old ranks may hold ports and devices. */
     if (agent->start_pending && !agent->processes) {

@@ -14,7 +14,8 @@ static void suspend(struct keel_agent *agent)
 {
     keel_ranks_signal(agent, SIGSTOP);
     raise(SIGSTOP);
-    keel_ranks_signal(agent, SIGCONT);
+    if (!agent->held)
+        keel_ranks_signal(agent, SIGCONT);
 }
 
 void keel_signals_on_signal(evutil_socket_t fd, short what, void *context)
