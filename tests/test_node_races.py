@@ -78,6 +78,23 @@ def test_a_minority_that_has_all_ranks_stops_them_until_the_majority_is_back(clu
     job[0].finish()
 
 
+def test_the_only_working_node_is_replaced_from_the_top(cluster):
+    job = cluster([2, 2, 2], "--", FAULTY, ENDLESS, spares=2)
+    job.next_event("running")
+    job.kill(0)
+    job.next_event("recovered")
+    (job.folder / "enough").touch()
+    assert "no snapshot has survived" in job.finish().stderr
+
+
+def test_the_end_of_a_courier_is_not_blamed_on_a_rank(cluster):
+    job = cluster([1, 1], "--on-fault", "exit", "--", FAULTY, ENDLESS)
+    job.next_event("running")
+    os.kill(couriers(job)[0], signal.SIGKILL)
+    for agent in job.finish(1).agents:
+        assert "the job ends: a link between nodes failed, and --on-fault is exit" in messages(agent)
+
+
 def test_a_slow_reader_of_output_gets_no_node_evicted(cluster):
     """Each failure makes the agent look at the rank's last output, which waits behind the flood."""
     rank = shell("""

@@ -188,6 +188,8 @@ static void tell_verdict(struct keel_agent *agent, const struct keel_item *news)
     int64_t limit = keel_policy_restart_limit(keel_agent_policy(agent));
     if (*describe_ranks(agent, news->verdict.place, NULL, range))
         snprintf(who, sizeof who, "the node with %s", range);
+    else if (news->verdict.culprit < 0)
+        snprintf(who, sizeof who, "a link between nodes");
     else
         snprintf(who, sizeof who, "rank %d", news->verdict.culprit);
     if (news->verdict.step != KEEL_NO_STEP)

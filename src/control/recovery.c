@@ -266,10 +266,16 @@ static void on_loss(struct keel_recovery *r, const struct keel_event *ev, struct
 {
     for (int rank = ev->rank; rank < ev->rank + ev->count; rank++)
         set_state(r, rank, DEAD);
+    /* A node that has all ranks has no buddy, so its snapshots and records go with it. */
+    bool all_lost = ev->count == r->ranks && r->course.looped;
+    if (all_lost)
+        r->course.together = r->course.recorded = false;
     on_death(r,
              &(struct keel_event){
                  .now_ns = ev->now_ns, .rank = ev->rank, .step = KEEL_NO_STEP, .from_outside = true},
              act);
+    if (all_lost && act->restart)
+        act->restart = KEEL_RESTART_NO_SNAPSHOT;
 }
 
 static bool holds(const struct member *member, struct keel_resume snapshot)

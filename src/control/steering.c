@@ -120,7 +120,7 @@ static void conclude(struct keel_cluster *c, const struct keel_event *event, enu
         c->controller,
         (struct keel_item){.kind = KEEL_ITEM_VERDICT,
                            .verdict = {.kind = verdict,
-                                       .culprit = culprit,
+                                       .culprit = event->type == KEEL_EV_LINK_DOWN ? -1 : culprit,
                                        .place = c->controller->holders[place] < 0 ? place : KEEL_NO_PLACE,
                                        .after_loop = event->after_loop,
                                        .step = event->step}});

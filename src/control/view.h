@@ -126,7 +126,7 @@ struct keel_item {
             char host[67];
         } loss;
         struct {
-            int32_t kind, culprit; /* a rank, or -1 */
+            int32_t kind, culprit; /* a rank, or -1 for a link */
             int32_t place;         /* the lost place that it is about, or KEEL_NO_PLACE */
             uint8_t after_loop;
             uint64_t step;
