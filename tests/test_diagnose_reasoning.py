@@ -242,6 +242,11 @@ CASES = {
         },
     ),
     "a count of NaNs is no NaN": ("none", [], ["step 1 loss: nan_count=0"]),
+    "an abort that succeeded": (
+        "data-io",
+        [],
+        ["Input/output error", "[n1:82] Local abort before MPI_INIT completed completed successfully"],
+    ),
     "a count of NaNs is progress": ("none", [], [OOM, *(f"{s}, nan_count=0" for s in steps(1))]),
     "a best loss starts at infinity": ("none", [], ["{'best_loss': inf, 'epochs': 3}"]),
     "a bar that moves": ("none", [], [OOM, bar(4), bar(5)]),
