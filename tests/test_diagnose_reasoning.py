@@ -242,6 +242,13 @@ CASES = {
         },
     ),
     "a count of NaNs is no NaN": ("none", [], ["step 1 loss: nan_count=0"]),
+    "Ctrl-C": ("scheduler-kill", [], ["Traceback (most recent call last):", "KeyboardInterrupt"]),
+    "a C++ frame is no exception": ("none", [], ["frame #0: c10::Error::Error(std::string) + 0x96"]),
+    "one rank's word against another's": (
+        "collective-mismatch",
+        [],
+        ["DDP expects same model across all ranks, but Rank 1 has 9 params, while rank 0 has 8"],
+    ),
     "an abort that succeeded": (
         "data-io",
         [],

@@ -284,6 +284,10 @@ static void judge(struct stage *stage)
     if (grounds == KEEL_BLAME_CYCLE && verdict->class != CLASS_LINK_SETUP &&
         verdict->culprits.count >= (size_t)stage->c->world)
         verdict->culprits.count = 0;
+    /* One rank's word against another's settles no disagreement. */
+    if ((grounds == KEEL_BLAME_CHAIN_END || grounds == KEEL_BLAME_ABSENT) &&
+        verdict->class == CLASS_COLLECTIVE_MISMATCH && verdict->waits.count == 1)
+        verdict->culprits.count = 0;
     if (grounds == KEEL_BLAME_OPERATION || grounds == KEEL_BLAME_ARGUMENTS ||
         (grounds == KEEL_BLAME_BEHIND && calls_differ(stage)))
         verdict->class = CLASS_COLLECTIVE_MISMATCH;
