@@ -41,6 +41,20 @@ def test_one_sigint_to_each_agent_is_one_request(cluster):
     job.finish(0)
 
 
+@pytest.mark.parametrize("lost", ["rank", "node"])
+def test_ranks_that_were_asked_to_stop_do_not_wait_for_one_that_is_gone(cluster, lost):
+    rank = shell(f"trap '' TERM; exec {FAULTY} {ENDLESS}")
+    job = cluster([1, 1], "--shutdown-timeout", "1h", "--", *rank)
+    job.next_event("running")
+    job[0].process.terminate()
+    job.wait_for(lambda: "got SIGTERM" in job[1].stderr, "news of the signal")
+    if lost == "rank":
+        os.kill(job.pids()[1], signal.SIGKILL)
+    else:
+        job.kill(1)
+    assert "the job is being ended" in job.finish(1)[0].stdout
+
+
 def test_sigint_ends_a_node_that_is_leaving_alone(cluster):
     """It is evicted while its rank takes its time over a signal."""
     rank = shell(f"trap 'echo asked' TERM; {IDLE}")

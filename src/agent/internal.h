@@ -141,7 +141,7 @@ struct keel_agent {
     enum { KEEL_NOT_ENDING, KEEL_LINGERING, KEEL_SIGNALLED, KEEL_KILLED } ending;
     bool all_ending;    /* the job's end is agreed */
     bool interrupt_due; /* it ends on another node's SIGINT, which may be on its way here too */
-    bool told_done;
+    bool told_disorder, told_done;
     bool released; /* it waits for no other node, and `exit_status` is final */
     bool leaving;  /* a spare node has been asked to go, and waits to see if the job ends too */
     int exit_status;

@@ -55,6 +55,8 @@ static void tell_note(struct keel_agent *agent, const struct keel_item *news)
         say(agent, news, KEEL_WARNING, "%s", text_in(note, "say"));
     if (*text_in(note, "verdict"))
         keel_agent_give_up(agent, "%s", text_in(note, "verdict"));
+    if (json_object_get(note, "disorder") && agent->board)
+        keel_board_end(agent->board);
     json_decref(note);
 }
 
@@ -109,6 +111,9 @@ static void tell_loss(struct keel_agent *agent, const struct keel_item *news)
     } else {
         tell_fault(agent, news, node_fault(ranks, json_pack("[o]", keel_json_text(host)), message));
     }
+    /* No recovery will end the waits of ranks that were asked to stop. */
+    if (*range && agent->board && agent->ending == KEEL_SIGNALLED)
+        keel_board_end(agent->board);
     if (news->loss.cause < KEEL_LOSS_UNFIT)
         keel_peers_forget(agent->peers, news->loss.node);
 }

@@ -42,7 +42,8 @@ json_t *keel_fault_of(const struct keel_agent *agent, enum keel_fault_kind kind,
                      hosts, "message", keel_json_text(message));
 }
 
-/* Takes over the note. It may have a `fault`, a `started` event, a line to `say`, and a `verdict`. */
+/* Takes over the note. It may have a `fault`, a `started` event, a line to `say`, a `verdict`, and
+ * `disorder`. */
 static void report_with(struct keel_agent *agent, struct keel_item report, json_t *note)
 {
     char *text = json_dumps(note, JSON_COMPACT);
@@ -112,6 +113,18 @@ static void report_failure(struct keel_agent *agent, int rank, int signal, const
                 note_of_fault(agent, signal ? KEEL_FAULT_KILLED : KEEL_FAULT_EXITED, rank, message));
 }
 
+/* Ranks that were asked to stop in good order cannot, as one is missing. Those on other nodes wait for it
+ * too. */
+static void end_all_waits(struct keel_agent *agent)
+{
+    keel_board_end(agent->board);
+    if (!agent->peers || agent->told_disorder ||
+        keel_agent_scene(agent).view->ending.status != KEEL_EXIT_FINISHED)
+        return;
+    agent->told_disorder = true;
+    report_with(agent, (struct keel_item){.kind = KEEL_ITEM_NOTE}, json_pack("{s:b}", "disorder", true));
+}
+
 void keel_report_death(struct keel_agent *agent, struct keel_process *process)
 {
     int rank = process->rank;
@@ -125,7 +138,7 @@ void keel_report_death(struct keel_agent *agent, struct keel_process *process)
         keel_report_event(agent, rank, (struct keel_event){.type = KEEL_EV_EXITED}, NULL);
     } else if (agent->ending) {
         agent->exit_status = KEEL_GREATER(agent->exit_status, KEEL_EXIT_FAILED);
-        keel_board_end(agent->board);
+        end_all_waits(agent);
     } else {
         snprintf(who, sizeof who, "(pid %d) ", (int)process->pid);
         report_failure(agent, rank, WIFSIGNALED(process->status) ? WTERMSIG(process->status) : 0, who,
@@ -139,7 +152,7 @@ void keel_report_absent(struct keel_agent *agent, int rank, int waiting_world_ra
     if (!agent->board->pages[rank].exited)
         return;
     if (agent->ending) {
-        keel_board_end(agent->board);
+        end_all_waits(agent);
         return;
     }
     if (waiting_world_rank >= 0)
