@@ -30,6 +30,7 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 pkg_check_modules(LIBEVENT REQUIRED IMPORTED_TARGET libevent_core)
+pkg_check_modules(LIBDW REQUIRED IMPORTED_TARGET libdw)
 pkg_check_modules(LIBFABRIC REQUIRED libfabric) # headers only: loaded on first use
 pkg_check_modules(OPENSSL REQUIRED IMPORTED_TARGET openssl>=3)
 pkg_check_modules(LOG_READING REQUIRED libhs libarchive) # headers only: loaded on first use
@@ -54,7 +55,8 @@ keel_folder(coll keel_fabric keel_kernels PkgConfig::XXHASH)
 keel_folder(control keel_board)
 keel_folder(replica keel_fabric keel_state)
 keel_folder(job keel_coll keel_state)
-keel_folder(agent keel_control keel_link keel_wire PkgConfig::JANSSON PkgConfig::LIBEVENT)
+keel_folder(agent keel_control keel_link keel_wire PkgConfig::JANSSON PkgConfig::LIBEVENT
+            PkgConfig::LIBDW ${CMAKE_DL_LIBS})
 keel_folder(watch keel_base)
 add_subdirectory(rules)
 keel_folder(diagnose keel_watch keel_rules PkgConfig::JANSSON PkgConfig::XXHASH ${CMAKE_DL_LIBS})

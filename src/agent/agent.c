@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "agent/leftovers.h"
+#include "agent/stacks.h"
 #include "base/error.h"
 #include "base/memfd.h"
 #include "wire/socket.h"
@@ -186,6 +187,7 @@ static void supervise(struct keel_agent *agent)
     keel_hooks_check_health(agent);
     while (between_events(agent) && event_base_loop(agent->base, EVLOOP_ONCE) == 0)
         continue;
+    keel_stacks_stop(agent);
     keel_spare_stop(agent);
     keel_courier_stop(agent);
     keel_hooks_stop(agent);

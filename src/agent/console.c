@@ -8,8 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "agent/thread.h"
 #include "base/clock.h"
+#include "base/thread.h"
 #include "base/util.h"
 
 #define QUEUE_LIMIT (8 * KEEL_MIB)

@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #include "agent/leftovers.h"
-#include "agent/thread.h"
+#include "base/thread.h"
 
 /* How long a bystander's death is held back for the rank that it lost to finish dying. */
 #define CULPRIT_LAG (3 * KEEL_SECOND)

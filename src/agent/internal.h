@@ -111,6 +111,8 @@ struct keel_agent {
     struct keel_store *store;
     struct keel_spare spare;
     struct keel_hook *hooks;
+    struct keel_gathering *gatherings;
+    struct keel_look *looks;
     enum keel_health health;
 
     /* This agent as a member of the job. */

@@ -11,10 +11,10 @@
 #include <unistd.h>
 
 #include "agent/console.h"
-#include "agent/thread.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/memfd.h"
+#include "base/thread.h"
 #include "base/util.h"
 
 #define READ_SIZE (64 * KEEL_KIB)

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "agent/listening.h"
+#include "agent/stacks.h"
 #include "base/error.h"
 #include "control/bytes.h"
 #include "link/link.h"
@@ -158,6 +159,9 @@ static void dispatch(struct keel_agent *agent, const struct keel_packet *packet)
         keel_meetings_on_packet(agent, packet);
     else if (packet->type == KEEL_PACKET_AWAITED && packet->to == agent->member)
         keel_on_asked_after(agent, packet);
+    else if ((packet->type == KEEL_PACKET_LOOK || packet->type == KEEL_PACKET_STACK) &&
+             packet->to == agent->member)
+        keel_stacks_on_packet(agent, packet);
     else if (packet->type < KEEL_PACKET_FENCE)
         keel_cluster_on_packet(agent->cluster, keel_now(), packet);
     keel_membership_act(agent);

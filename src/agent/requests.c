@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "agent/stacks.h"
 #include "base/error.h"
 
 static int greet_courier(struct keel_connection *connection, int id, struct keel_error *err)
@@ -194,6 +195,9 @@ static void take_notice_of_rank(struct keel_connection *connection, const struct
         return;
     case KEEL_MSG_ABSENT:
         on_absent(agent, rank, header);
+        return;
+    case KEEL_MSG_SAMPLE:
+        keel_stacks_on_sample(connection, notice);
         return;
     default:
         keel_log(KEEL_WARNING, "process %d sent a message of unknown type %u", (int)connection->pid,

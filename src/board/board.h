@@ -50,6 +50,8 @@ struct keel_page {
     alignas(2 * KEEL_CACHE_LINE) pthread_mutex_t life;
     _Atomic bool exited; /* by the agent: ended with status 0, so waiting for it is in vain */
     _Atomic bool missed; /* by a peer: it waits for this rank, which should not sit in the last barrier */
+    _Atomic bool sample_wanted; /* by the agent, which then rings the next */
+    _Atomic uint32_t witness_bell;
 
     /* The epoch and the stamp under which it has last declared that it will start no more operations. */
     _Atomic uint64_t closed;

@@ -170,6 +170,8 @@ enum keel_packet_type {
     /* Between agents, past the decisions. */
     KEEL_PACKET_FENCE,
     KEEL_PACKET_AWAITED,
+    KEEL_PACKET_LOOK,  /* for the next; number: the gathering; more: a world rank */
+    KEEL_PACKET_STACK, /* the same numbers; blob: JSON, or none */
 };
 
 struct keel_packet {

@@ -1,5 +1,6 @@
 #include "job/binding.h"
 
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -53,6 +54,13 @@ void keel_binding_set_section(struct keel_job *job, const char *name, int64_t un
 {
     snprintf(job->page->section, sizeof job->page->section, "%s", name);
     job->page->busy_until_ns = until_ns;
+}
+
+void keel_binding_use_faulthandler(struct keel_job *job, int signal, int fd)
+{
+    struct sigaction registered;
+    if (sigaction(signal, &(struct sigaction){.sa_handler = SIG_DFL}, &registered) == 0)
+        keel_witness_use_python(job->witness, registered.sa_handler, signal, fd);
 }
 
 void keel_binding_set_foreign(struct keel_job *job)

@@ -41,6 +41,10 @@ KEEL_API void keel_binding_set_timeout(struct keel_job *job, int64_t timeout_ns)
 /* Declare long work, which may last until a time on the monotonic clock. End it with "" and the present. */
 KEEL_API void keel_binding_set_section(struct keel_job *job, const char *name, int64_t until_ns);
 
+/* faulthandler has been registered for `signal`, to write all threads to the memory file `fd`. Keel calls
+ * its handler directly when it wants Python's stack, and leaves the signal to its default again. */
+KEEL_API void keel_binding_use_faulthandler(struct keel_job *job, int signal, int fd);
+
 /* The job also communicates through something that a replacement cannot rejoin. */
 KEEL_API void keel_binding_set_foreign(struct keel_job *job);
 

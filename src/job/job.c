@@ -49,6 +49,7 @@ static int join_agent(struct keel_job *job, const char *address, struct keel_err
     job->page = keel_board_page(job->board, job->rank);
     keel_page_hold(job->page);
     keel_job_tell(job, KEEL_MSG_ALIVE, NULL);
+    job->witness = keel_witness_start(job->page, job->client);
     rc = keel_record_open(job->client, job->rank, job->prologue, (size_t)job->config.record_limit, &record,
                           err);
     if (rc == KEEL_OK)
@@ -120,6 +121,7 @@ static int open_groups(struct keel_job *job, struct keel_error *err)
 
 static void destroy(struct keel_job *job)
 {
+    keel_witness_stop(job->witness);
     keel_saved_close(job->loop.saved);
     keel_snapshots_unmap(&job->snapshots);
     keel_regions_clear(&job->regions);

@@ -4,6 +4,7 @@
 #include "base/settings.h"
 #include "coll/engine.h"
 #include "job/record.h"
+#include "job/witness.h"
 #include "state/saved.h"
 #include "state/snapshot.h"
 
@@ -42,6 +43,7 @@ struct keel_job {
     struct keel_client *client; /* NULL in a job of one */
     struct keel_board *board;
     struct keel_page *page;
+    struct keel_witness *witness; /* or NULL */
     struct keel_engine *engine;
     struct keel_group *world;
     uint64_t *made_groups; /* a digest of the ranks of each group made before the loop */

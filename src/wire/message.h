@@ -46,6 +46,7 @@ enum keel_message_type {
     KEEL_MSG_ADDRESS,  /* payload: the sender's struct keel_address in this epoch */
     KEEL_MSG_REFILLED, /* from a courier: its node has what the buddy kept for it, if anything */
     KEEL_MSG_FATAL,    /* fatal: no recovery can help; payload: fatal.culprits ints, then the text */
+    KEEL_MSG_SAMPLE,   /* payload: the struct keel_sample that page->sample_wanted asked for */
 };
 
 enum keel_fault_kind {
