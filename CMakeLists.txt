@@ -32,6 +32,7 @@ pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 pkg_check_modules(LIBEVENT REQUIRED IMPORTED_TARGET libevent_core)
 pkg_check_modules(LIBDW REQUIRED IMPORTED_TARGET libdw)
 pkg_check_modules(LIBFABRIC REQUIRED libfabric) # headers only: loaded on first use
+pkg_check_modules(PMIX REQUIRED pmix) # headers only: loaded on first use
 pkg_check_modules(OPENSSL REQUIRED IMPORTED_TARGET openssl>=3)
 pkg_check_modules(LOG_READING REQUIRED libhs libarchive) # headers only: loaded on first use
 
@@ -55,6 +56,7 @@ keel_folder(coll keel_fabric keel_kernels PkgConfig::XXHASH)
 keel_folder(control keel_board)
 keel_folder(replica keel_fabric keel_state)
 keel_folder(job keel_coll keel_state)
+target_include_directories(keel_job SYSTEM PRIVATE ${PMIX_INCLUDE_DIRS})
 keel_folder(agent keel_control keel_link keel_wire PkgConfig::JANSSON PkgConfig::LIBEVENT
             PkgConfig::LIBDW ${CMAKE_DL_LIBS})
 keel_folder(watch keel_base)
@@ -65,7 +67,7 @@ target_include_directories(keel_diagnose SYSTEM PUBLIC ${LOG_READING_INCLUDE_DIR
 # Whatever KEEL_API marks is exported, from whichever folder.
 add_library(keel SHARED $<TARGET_OBJECTS:keel_job> $<TARGET_OBJECTS:keel_base>)
 target_link_libraries(keel PRIVATE keel_coll keel_state)
-target_link_options(keel PRIVATE -Wl,-z,defs -Wl,-z,now)
+target_link_options(keel PRIVATE -Wl,-z,defs -Wl,-z,now -Wl,-z,nodelete) # it may register an exit handler
 target_include_directories(keel INTERFACE ${PROJECT_SOURCE_DIR}/include)
 set_target_properties(keel PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 configure_file(include/keel/keel.h include/keel/keel.h COPYONLY)

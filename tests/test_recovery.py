@@ -133,12 +133,6 @@ def test_without_keel_run_a_program_is_a_job_of_one(faulty, tmp_path):
     assert not (tmp_path / "logs").exists()
 
 
-def test_ranks_of_another_launcher_do_not_train_alone(tmp_path):
-    env = clean_environment({"WORLD_SIZE": 4})
-    alone = subprocess.run([FAULTY, "8"], cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert alone.returncode == 1 and "keel run -n 4" in alone.stdout
-
-
 @pytest.mark.parametrize("act, kind", [("abort", "killed"), ("fail", "exited"), ("quit", "exited")])
 def test_other_ways_to_die(faulty, unbroken, act, kind):
     job = faulty(f"1:update:3:{act}")

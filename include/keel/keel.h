@@ -44,7 +44,7 @@ KEEL_API const char *keel_version(void);
 
 /* ---- The job ---- */
 
-/* Join the job that `keel run` started; without `keel run`, make a job of one rank.
+/* Join the job that `keel run`, torchrun, srun or mpirun started; without any, make a job of one rank.
  * A process is in one job at a time, and its forked children are not in it. */
 KEEL_API int keel_join(struct keel_job **job, struct keel_error *err);
 

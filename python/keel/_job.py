@@ -50,7 +50,7 @@ _job: Job | None = None
 
 
 def has_agent() -> bool:
-    return bool(os.environ.get("KEEL_AGENT"))
+    return bool(_lib.library().keel_binding_has_agent())
 
 
 def current() -> Job:

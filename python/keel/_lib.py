@@ -67,6 +67,7 @@ _PLAIN: dict[str, tuple[Any, list[Any]]] = {
     "keel_group_destroy": (None, [_P]),
     "keel_binding_saved_size": (c_size_t, [_P, c_size_t]),
     "keel_binding_abandon": (None, [_P]),
+    "keel_binding_has_agent": (c_bool, []),
     "keel_binding_will_protect": (None, [_P]),
     "keel_binding_set_timeout": (None, [_P, c_int64]),
     "keel_binding_set_section": (None, [_P, c_char_p, c_int64]),

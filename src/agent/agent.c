@@ -1,5 +1,5 @@
 /* The agent's life: setting up, the event loop, and the last words. */
-#include "agent/internal.h"
+#include "agent/adoption.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -76,7 +76,8 @@ static void name_job(struct keel_agent *agent)
     uint32_t unique = (uint32_t)keel_random_id();
     strftime(date, sizeof date, "%Y%m%d-%H%M%S", localtime_r(&now, &local));
     snprintf(agent->job_id, sizeof agent->job_id, "%s-%08x", date, unique);
-    snprintf(agent->socket_name, sizeof agent->socket_name, "keel-%s", agent->job_id);
+    if (!*agent->socket_name)
+        snprintf(agent->socket_name, sizeof agent->socket_name, "keel-%s", agent->job_id);
     if (gethostname(agent->host, sizeof agent->host - 1) < 0 || !*agent->host)
         strcpy(agent->host, "localhost");
 }
@@ -102,7 +103,7 @@ int keel_agent_open_job_dir(struct keel_agent *agent, struct keel_error *err)
 static int check_usage(struct keel_agent *agent, char **words, struct keel_error *err)
 {
     const struct keel_config *config = agent->config;
-    int top = -1, rc = keel_command_resolve(&agent->command, config, words, err);
+    int top = -1, rc = words ? keel_command_resolve(&agent->command, config, words, err) : KEEL_OK;
     if (rc != KEEL_OK || (rc = keel_log_dir_open(config->log.dir, &top, err)) != KEEL_OK)
         return rc;
     keel_close(&top);
@@ -153,9 +154,12 @@ static int set_up(struct keel_agent *agent, struct keel_error *err)
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     if (!(agent->store = keel_store_create()))
         return keel_fail_nomem(err);
+    bool adopts = agent->listener >= 0;
     int rc = keel_signals_catch(agent, err);
-    if (rc != KEEL_OK || (rc = keel_socket_listen(agent->socket_name, &agent->listener, err)) != KEEL_OK ||
-        (rc = open_event_loop(agent, err)) != KEEL_OK)
+    if (rc == KEEL_OK && !adopts)
+        rc = keel_socket_listen(agent->socket_name, &agent->listener, err);
+    if (rc != KEEL_OK || (rc = open_event_loop(agent, err)) != KEEL_OK ||
+        (adopts && (rc = keel_adoption_open(agent, err)) != KEEL_OK))
         return rc;
     /* A node may come to hold any place, with any number of ranks. */
     return keel_output_start(agent->config->nnodes > 1 ? KEEL_MAX_LOCAL_RANKS : (int)agent->config->nproc,
@@ -176,6 +180,8 @@ static bool between_events(struct keel_agent *agent)
         keel_membership_join(agent);
     keel_place_hold_if_adrift(agent);
     keel_ranks_start_due(agent);
+    if (agent->adoption)
+        keel_adoption_go_on(agent);
     keel_ranks_tidy(agent);
     keel_courier_start_if_due(agent);
     return !keel_ending_is_over(agent);
@@ -220,6 +226,7 @@ static void tear_down(struct keel_agent *agent)
     struct event *events[] = {agent->signals,       agent->accepting,   agent->deaths,
                               agent->cluster_timer, agent->fence_timer, agent->bystander_timer,
                               agent->kill_timer};
+    keel_adoption_close(agent);
     keel_connections_close_all(agent);
     keel_place_drop(agent);
     for (size_t i = 0; i < KEEL_COUNT_OF(events); i++)
@@ -243,37 +250,62 @@ static void tear_down(struct keel_agent *agent)
     keel_output_stop(agent->output, agent->config->shutdown_timeout_ns);
 }
 
-int keel_agent_run(struct keel_config *config, char **command, char **failed_logs)
+static struct keel_agent blank_agent(struct keel_config *config)
 {
-    struct keel_error err;
-    struct keel_agent agent = {.config = config,
+    return (struct keel_agent){.config = config,
                                .job_dir = -1,
                                .signal_fd = -1,
                                .listener = -1,
                                .spare = {.socket = -1, .pipes = KEEL_NO_PIPES},
                                .culprit = -1};
+}
+
+static int live(struct keel_agent *agent, char **command, char **failed_logs)
+{
+    const struct keel_config *config = agent->config;
+    struct keel_error err;
     fill_standard_descriptors();
-    name_job(&agent);
-    if (check_usage(&agent, command, &err) != KEEL_OK)
-        agent.exit_status = KEEL_EXIT_USAGE;
-    else if (set_up(&agent, &err) != KEEL_OK)
-        agent.exit_status = KEEL_EXIT_FAILED;
-    else if (config->nnodes > 1 && keel_peers_open(&agent, &err) != KEEL_OK)
-        agent.exit_status = KEEL_EXIT_USAGE;
+    name_job(agent);
+    if (check_usage(agent, command, &err) != KEEL_OK)
+        agent->exit_status = KEEL_EXIT_USAGE;
+    else if (set_up(agent, &err) != KEEL_OK)
+        agent->exit_status = KEEL_EXIT_FAILED;
+    else if (config->nnodes > 1 && keel_peers_open(agent, &err) != KEEL_OK)
+        agent->exit_status = KEEL_EXIT_USAGE;
     unsetenv(KEEL_TOKEN_VARIABLE);
-    if (agent.exit_status)
-        keel_agent_give_up(&agent, "%s", err.text);
+    if (agent->exit_status)
+        keel_agent_give_up(agent, "%s", err.text);
     else
-        supervise(&agent);
-    if (agent.culprit >= 0)
-        show_last_output(&agent, agent.culprit);
-    if (*agent.verdict)
-        keel_agent_say(&agent, KEEL_ERROR, "%s", agent.verdict);
-    if (agent.events)
-        keel_events_write(agent.events, "finished", json_pack("{s:i}", "status", agent.exit_status));
-    keel_log(KEEL_INFO, "job %s ends with status %d", agent.job_id, agent.exit_status);
+        supervise(agent);
+    if (agent->culprit >= 0)
+        show_last_output(agent, agent->culprit);
+    if (*agent->verdict)
+        keel_agent_say(agent, KEEL_ERROR, "%s", agent->verdict);
+    if (agent->events)
+        keel_events_write(agent->events, "finished", json_pack("{s:i}", "status", agent->exit_status));
+    keel_log(KEEL_INFO, "job %s ends with status %d", agent->job_id, agent->exit_status);
     *failed_logs =
-        agent.culprit >= 0 && agent.exit_status && agent.job_dir_path ? strdup(agent.job_dir_path) : NULL;
-    tear_down(&agent);
-    return agent.exit_status;
+        agent->culprit >= 0 && agent->exit_status && agent->job_dir_path ? strdup(agent->job_dir_path) : NULL;
+    tear_down(agent);
+    return agent->exit_status;
+}
+
+int keel_agent_run(struct keel_config *config, char **command, char **failed_logs)
+{
+    struct keel_agent agent = blank_agent(config);
+    return live(&agent, command, failed_logs);
+}
+
+int keel_agent_adopt(struct keel_config *config, const char *socket_name, int listener)
+{
+    struct keel_agent agent = blank_agent(config);
+    char *failed_logs;
+    snprintf(agent.socket_name, sizeof agent.socket_name, "%s", socket_name);
+    agent.listener = fcntl(listener, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    close(listener);
+    if (agent.listener < 0)
+        return KEEL_EXIT_FAILED;
+    int status = live(&agent, NULL, &failed_logs);
+    free(failed_logs);
+    return status;
 }

@@ -8,3 +8,6 @@
  * It takes over the process: its signals, its children and its environment.
  * If a rank's failure ended the job, *failed_logs is its log folder, for the caller to free; else NULL. */
 int keel_agent_run(struct keel_config *config, char **command, char **failed_logs);
+
+/* The same for ranks that another launcher starts, and that call on `listener`. */
+int keel_agent_adopt(struct keel_config *config, const char *socket_name, int listener);

@@ -5,12 +5,12 @@
 #include "agent/internal.h"
 
 #include <signal.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "agent/leftovers.h"
+#include "base/proc.h"
 #include "base/thread.h"
 
 /* How long a bystander's death is held back for the rank that it lost to finish dying. */
@@ -25,28 +25,14 @@ struct watch {
     pid_t holder;
 };
 
-/* By its number in proc(5). The second field, the name, may hold spaces. */
-static long stat_field(const char *stat, int number)
+int keel_deaths_status_to_come(pid_t pid)
 {
-    const char *field = strrchr(stat, ')');
-    for (int i = 2; field && i < number; i++)
-        field = strchr(field + 1, ' ');
-    return field ? strtol(field, NULL, 10) : 0;
-}
-
-/* The status that a dying process will be reaped with; 0 also if it is not dying, or that cannot be read. */
-static int status_to_come(pid_t pid)
-{
-    enum { FLAGS = 9, EXIT_CODE = 52, PF_EXITING = 4 };
-    char path[40], text[2048];
-    snprintf(path, sizeof path, "/proc/%d/stat", (int)pid);
-    FILE *file = fopen(path, "re");
-    size_t size = file ? fread(text, 1, sizeof text - 1, file) : 0;
-    if (file)
-        fclose(file);
-    text[size] = '\0';
+    enum { PF_EXITING = 4 };
+    char stat[KEEL_PROC_STAT_SIZE];
+    keel_proc_read(pid, "stat", stat, sizeof stat);
     /* A process that is only stopped has an exit code too: the signal. */
-    return stat_field(text, FLAGS) & PF_EXITING ? (int)stat_field(text, EXIT_CODE) : 0;
+    bool exiting = keel_proc_stat_field(stat, KEEL_STAT_FLAGS) & PF_EXITING;
+    return exiting ? (int)keel_proc_stat_field(stat, KEEL_STAT_EXIT_CODE) : -1;
 }
 
 static void *await_release(void *context)
@@ -54,7 +40,7 @@ static void *await_release(void *context)
     struct watch *watch = context;
     keel_page_hold(watch->page);
     keel_page_release(watch->page);
-    if ((watch->release.status = status_to_come(watch->holder)) != 0 &&
+    if ((watch->release.status = keel_deaths_status_to_come(watch->holder)) > 0 &&
         write(watch->pipe, &watch->release, sizeof watch->release) < 0)
         keel_log(KEEL_DEBUG, "a death will be seen only when the process is reaped");
     free(watch);
@@ -127,7 +113,7 @@ static bool may_be_bystander(struct keel_agent *agent, const struct keel_process
            agent->board->pages[process->rank].phase == KEEL_PHASE_STARTING && lost_a_peer(agent, process);
 }
 
-static void on_end(struct keel_agent *agent, struct keel_process *process, int status)
+void keel_deaths_on_end(struct keel_agent *agent, struct keel_process *process, int status)
 {
     if (process->retired || process->bystander)
         return;
@@ -160,7 +146,7 @@ void keel_deaths_on_mutex(evutil_socket_t fd, short what, void *context)
     for (struct release release; read(fd, &release, sizeof release) == sizeof release;) {
         struct keel_process *process = keel_process_by_id(agent, release.process);
         if (process)
-            on_end(agent, process, release.status);
+            keel_deaths_on_end(agent, process, release.status);
     }
 }
 
@@ -194,7 +180,7 @@ static bool reap_one(struct keel_agent *agent, idtype_t which, pid_t pid)
     waitpid(child.si_pid, &status, 0);
     if (process) {
         process->reaped = true;
-        on_end(agent, process, status);
+        keel_deaths_on_end(agent, process, status);
     } else if (child.si_pid == agent->courier.process.pid) {
         keel_courier_on_end(agent, status);
     } else {

@@ -1,5 +1,5 @@
 /* Ending the job: ranks get a moment to fail by themselves, then a signal, then SIGKILL. */
-#include "agent/internal.h"
+#include "agent/adoption.h"
 
 #include <signal.h>
 #include <stdarg.h>
@@ -39,6 +39,10 @@ static void signal_ranks(struct keel_agent *agent, int signal)
 
 static void end_ranks(struct keel_agent *agent, int status, int signal)
 {
+    if (agent->adoption && !agent->ending && status != KEEL_EXIT_FINISHED && signal == SIGTERM) {
+        keel_adoption_fail_ranks(agent);
+        signal = 0;
+    }
     if (!agent->ending) {
         agent->ending = KEEL_LINGERING;
         agent->exit_status = status;

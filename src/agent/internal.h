@@ -37,6 +37,7 @@ struct keel_connection {
     pid_t pid;
     uint64_t serial;
     struct keel_process *process; /* once it has said hello, unless it is the courier's */
+    struct keel_header greeting;  /* of a process that waits to be adopted */
 };
 
 /* One process that takes on a rank. It leads a process group, which is killed with it. */
@@ -110,6 +111,7 @@ struct keel_agent {
     struct keel_events *events;
     struct keel_store *store;
     struct keel_spare spare;
+    struct keel_adoption *adoption; /* NULL if the agent starts the ranks itself */
     struct keel_hook *hooks;
     struct keel_gathering *gatherings;
     struct keel_look *looks;
@@ -256,6 +258,9 @@ void keel_helper_drop(struct keel_helper *helper);
 
 /* Start the ranks that are wanted, unless something is to be waited for. */
 void keel_ranks_start_due(struct keel_agent *agent);
+
+/* Give a rank that is due a new process, which has no pid yet. */
+int keel_ranks_add_process(struct keel_agent *agent, int rank, struct keel_error *err);
 void keel_ranks_signal(struct keel_agent *agent, int signal);
 void keel_ranks_retire(struct keel_agent *agent);
 void keel_process_launch(struct keel_agent *agent, struct keel_process *process);
@@ -271,6 +276,10 @@ void keel_ranks_tidy(struct keel_agent *agent);
 /* `first` is the child that SIGCHLD names: the earliest of those that have ended since the last call. */
 void keel_deaths_reap(struct keel_agent *agent, pid_t first);
 void keel_deaths_watch(struct keel_agent *agent, struct keel_process *process, pid_t holder);
+void keel_deaths_on_end(struct keel_agent *agent, struct keel_process *process, int status);
+
+/* The status that a dying process will be reaped with; -1 if it is not dying, or that cannot be read. */
+int keel_deaths_status_to_come(pid_t pid);
 void keel_deaths_on_mutex(evutil_socket_t fd, short what, void *agent);
 void keel_deaths_on_bystander_timer(evutil_socket_t fd, short what, void *agent);
 

@@ -3,13 +3,12 @@
 #include <dirent.h>
 #include <signal.h>
 #include <stdbool.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/proc.h"
 #include "base/util.h"
 
 /* Returns whether `visit` did so for any process. */
@@ -52,18 +51,7 @@ struct keel_inherited keel_leftovers_inherited(void)
 
 static bool kill_if_marked(pid_t pid, void *variable)
 {
-    char path[40], *entry = NULL;
-    size_t capacity = 0;
-    bool marked = false;
-    snprintf(path, sizeof path, "/proc/%d/environ", (int)pid);
-    FILE *environment = getsid(pid) == getsid(0) ? fopen(path, "re") : NULL;
-    if (!environment)
-        return false;
-    while (!marked && getdelim(&entry, &capacity, '\0', environment) > 0)
-        marked = strcmp(entry, variable) == 0;
-    free(entry);
-    fclose(environment);
-    return marked && kill(pid, SIGKILL) == 0;
+    return getsid(pid) == getsid(0) && keel_proc_has_variable(pid, variable) && kill(pid, SIGKILL) == 0;
 }
 
 void keel_leftovers_kill_rank(pid_t leader, const char *variable)

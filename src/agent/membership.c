@@ -67,7 +67,10 @@ static void begin(struct keel_agent *agent)
     if (agent->peers && keel_agent_open_job_dir(agent, &err) != KEEL_OK)
         keel_agent_say(agent, KEEL_WARNING, "%s", err.text);
     keel_log(KEEL_INFO, "job %s starts %d ranks of %s", agent->job_id,
-             keel_roster_first_ranks(roster)[roster->places], agent->command.program);
+             keel_roster_first_ranks(roster)[roster->places],
+             agent->adoption ? "another launcher" : agent->command.program);
+    if (agent->adoption)
+        return;
     if (keel_environment_set_up(agent, &err) != KEEL_OK) {
         keel_agent_give_up(agent, "%s", err.text);
         keel_agent_leave(agent, KEEL_EXIT_FAILED);

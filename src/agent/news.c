@@ -1,5 +1,5 @@
 /* The job's news, as events and messages for the user. Every member gets the same. */
-#include "agent/internal.h"
+#include "agent/adoption.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -37,6 +37,8 @@ static void tell_fault(struct keel_agent *agent, const struct keel_item *news, j
 {
     keel_events_write(agent->events, "fault", json_incref(fault));
     say(agent, news, KEEL_ERROR, "%s", text_in(fault, "message"));
+    if (agent->adoption)
+        keel_adoption_on_fault(agent, text_in(fault, "message"));
     if (news && keel_cluster_leads(agent->cluster))
         keel_hooks_on_fault(agent, fault);
     json_decref(fault);
@@ -139,12 +141,13 @@ static void tell_restart(struct keel_agent *agent, const struct keel_item *news)
         [KEEL_RESTART_WEDGED] = "a survivor is stuck",
         [KEEL_RESTART_NO_SNAPSHOT] = "no snapshot has survived",
     };
+    const char *what = agent->adoption ? "all ranks must start again" : "starting all ranks again";
     keel_store_clear(agent->store);
     /* Talk of steps and loops means nothing to a program that knows nothing of Keel. */
     if (keel_agent_course(agent)->joined && (size_t)news->restart < KEEL_COUNT_OF(reasons))
-        say(agent, news, KEEL_WARNING, "starting all ranks again, since %s", reasons[news->restart]);
+        say(agent, news, KEEL_WARNING, "%s, since %s", what, reasons[news->restart]);
     else
-        say(agent, news, KEEL_WARNING, "starting all ranks again");
+        say(agent, news, KEEL_WARNING, "%s", what);
 }
 
 static void tell_running(struct keel_agent *agent, const struct keel_item *news)

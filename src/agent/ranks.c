@@ -1,5 +1,5 @@
 /* The processes that take on ranks: starting, signalling and retiring them. */
-#include "agent/internal.h"
+#include "agent/adoption.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -49,17 +49,21 @@ void keel_process_launch(struct keel_agent *agent, struct keel_process *process)
         fail_to_start(agent, &err);
 }
 
-static int add_process(struct keel_agent *agent, int rank, struct keel_error *err)
+int keel_ranks_add_process(struct keel_agent *agent, int rank, struct keel_error *err)
 {
     char log_name[48];
+    agent->ranks[rank].need = KEEL_RANK_SERVED;
+    keel_pipes_close(&agent->ranks[rank].finished);
     struct keel_process *process = calloc(1, sizeof *process), **link = &agent->processes;
     if (!process)
         return keel_fail_nomem(err);
     process->id = ++agent->last_process_id;
     process->rank = rank;
+    process->pipes = KEEL_NO_PIPES;
     snprintf(log_name, sizeof log_name, "rank-%d.%d.log", agent->board->first_rank + rank,
              agent->ranks[rank].starts++);
-    int rc = keel_spawn_pipes(agent, rank, process->id, log_name, &process->pipes, err);
+    int rc = agent->adoption ? KEEL_OK
+                             : keel_spawn_pipes(agent, rank, process->id, log_name, &process->pipes, err);
     if (rc != KEEL_OK) {
         free(process);
         return rc;
@@ -74,9 +78,7 @@ static int add_process(struct keel_agent *agent, int rank, struct keel_error *er
 static void start_rank(struct keel_agent *agent, int rank)
 {
     struct keel_error err;
-    agent->ranks[rank].need = KEEL_RANK_SERVED;
-    keel_pipes_close(&agent->ranks[rank].finished);
-    if (add_process(agent, rank, &err) != KEEL_OK)
+    if (keel_ranks_add_process(agent, rank, &err) != KEEL_OK)
         fail_to_start(agent, &err);
     else if (agent->spare.socket >= 0)
         keel_spare_ask(agent);
@@ -99,7 +101,7 @@ void keel_ranks_start_due(struct keel_agent *agent)
     for (int rank = 0; rank < agent->size; rank++)
         if (agent->ranks[rank].need == KEEL_RANK_DUE)
             keel_page_reset(&agent->board->pages[rank]);
-    for (int rank = 0; rank < agent->size && !agent->ending; rank++) {
+    for (int rank = 0; rank < agent->size && !agent->ending && !agent->adoption; rank++) {
         if (agent->ranks[rank].need != KEEL_RANK_DUE)
             continue;
         start_rank(agent, rank);
@@ -110,9 +112,11 @@ void keel_ranks_start_due(struct keel_agent *agent)
 }
 
 /* Until it is reaped, the process keeps its number from being given to another. */
-static void signal_process(const struct keel_process *process, int signal)
+static void signal_process(struct keel_agent *agent, const struct keel_process *process, int signal)
 {
-    if (process->pid > 0 && !process->reaped && kill(-process->pid, signal) < 0)
+    if (agent->adoption)
+        keel_adoption_signal(agent, process, signal);
+    else if (process->pid > 0 && !process->reaped && kill(-process->pid, signal) < 0)
         kill(process->pid, signal);
 }
 
@@ -120,7 +124,7 @@ void keel_ranks_signal(struct keel_agent *agent, int signal)
 {
     for (int rank = 0; rank < agent->size; rank++)
         if (agent->ranks[rank].process)
-            signal_process(agent->ranks[rank].process, signal);
+            signal_process(agent, agent->ranks[rank].process, signal);
 }
 
 void keel_process_retire(struct keel_agent *agent, struct keel_process *process)
@@ -129,7 +133,7 @@ void keel_process_retire(struct keel_agent *agent, struct keel_process *process)
         return;
     process->retired = true;
     agent->ranks[process->rank].process = NULL;
-    signal_process(process, SIGKILL);
+    signal_process(agent, process, SIGKILL);
     keel_connection_close(process->connection);
 }
 

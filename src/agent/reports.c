@@ -1,5 +1,5 @@
 /* What this node tells the job of its ranks. Nothing is said or done about it until it comes back as news. */
-#include "agent/internal.h"
+#include "agent/adoption.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -88,6 +88,8 @@ const char *keel_describe_status(char text[64], int status)
 {
     if (!WIFSIGNALED(status))
         snprintf(text, 64, "exited with status %d", WEXITSTATUS(status));
+    else if (WTERMSIG(status) == KEEL_UNKNOWN_SIGNAL)
+        snprintf(text, 64, "has died");
     else if (sigabbrev_np(WTERMSIG(status)))
         snprintf(text, 64, "was killed by SIG%s", sigabbrev_np(WTERMSIG(status)));
     else
@@ -109,8 +111,11 @@ static void report_failure(struct keel_agent *agent, int rank, int signal, const
              agent->host, how, *where ? " " : "", where);
     agent->ranks[rank].need = KEEL_RANK_DEAD;
     keel_hooks_check_health(agent);
-    report_with(agent, item_of(agent, rank, event),
-                note_of_fault(agent, signal ? KEEL_FAULT_KILLED : KEEL_FAULT_EXITED, rank, message));
+    struct keel_item report = item_of(agent, rank, event);
+    json_t *note = note_of_fault(agent, signal ? KEEL_FAULT_KILLED : KEEL_FAULT_EXITED, rank, message);
+    if (agent->adoption)
+        keel_adoption_amend(agent, rank, signal, &report, note);
+    report_with(agent, report, note);
 }
 
 /* Ranks that were asked to stop in good order cannot, as one is missing. Those on other nodes wait for it

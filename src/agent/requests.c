@@ -1,5 +1,5 @@
 /* What ranks ask for and tell. */
-#include "agent/internal.h"
+#include "agent/adoption.h"
 
 #include <string.h>
 
@@ -68,7 +68,7 @@ static int serve_area(const struct keel_connection *connection, const struct kee
 static int check_epoch(const struct keel_board *board, uint32_t epoch, struct keel_error *err)
 {
     if (board->ending)
-        return keel_fail(err, KEEL_EENDED, "the job is being ended; `keel run` says why");
+        return keel_board_fail_ended(board, err);
     if (epoch != board->epoch)
         return keel_fail(err, KEEL_EPEER, "another rank failed; this step is abandoned");
     return KEEL_OK;
@@ -212,6 +212,8 @@ void keel_request_serve(struct keel_connection *connection, const struct keel_me
 {
     struct keel_agent *agent = connection->agent;
     uint32_t type = message->header.type;
+    if (agent->adoption && !connection->process && keel_adoption_hear(connection, message))
+        return;
     if (type == KEEL_MSG_STORE && connection->process)
         keel_shared_store_ask(connection, message);
     else if (type <= KEEL_MSG_STORE || (!connection->process && !is_couriers(connection)))

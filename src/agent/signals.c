@@ -26,6 +26,8 @@ void keel_signals_on_signal(evutil_socket_t fd, short what, void *context)
         int signal = (int)info.ssi_signo;
         if (signal == SIGCHLD)
             keel_deaths_reap(agent, (pid_t)info.ssi_pid);
+        else if (agent->adoption && (signal == SIGTSTP || signal == SIGUSR1 || signal == SIGUSR2))
+            continue; /* The ranks have it from their launcher. */
         else if (signal == SIGTSTP)
             suspend(agent);
         else if (signal == SIGUSR1 || signal == SIGUSR2)

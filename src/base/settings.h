@@ -90,6 +90,9 @@ void keel_config_free(struct keel_config *config);
 /* Whether the user gave the setting with this flag name, such as "log-dir", in any spelling. */
 bool keel_config_given(const struct keel_config *config, const char *name);
 
+/* A port for the job with this number, with the next one free for its agents. */
+int keel_port_of_job(uint64_t number);
+
 enum { KEEL_STDOUT = 1, KEEL_STDERR = 2 };
 
 /* Which of a rank's streams a loaded `redirects` or `tee` names: "3", or by local rank "0:1,1:2". */

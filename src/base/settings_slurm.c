@@ -118,11 +118,16 @@ static int supply(struct keel_config *config, const char *name, const char *text
     return keel_config_set(config, keel_setting_named(name), text, source, err);
 }
 
+int keel_port_of_job(uint64_t number)
+{
+    return FIRST_PORT + 2 * (int)(number % PORT_PAIRS);
+}
+
 static int supply_all(struct keel_config *config, const struct step *step, struct keel_error *err)
 {
     char port[16], name[48];
-    int64_t pair = (step->job % PORT_PAIRS * PAIRS_BETWEEN_JOBS + step->id) % PORT_PAIRS;
-    snprintf(port, sizeof port, "%d", FIRST_PORT + 2 * (int)pair);
+    snprintf(port, sizeof port, "%d",
+             keel_port_of_job((uint64_t)(step->job % PORT_PAIRS * PAIRS_BETWEEN_JOBS + step->id)));
     snprintf(name, sizeof name, "%" PRId64 ".%" PRId64, step->job, step->id);
     int rc = supply(config, "nnodes", getenv("SLURM_STEP_NUM_TASKS"), "SLURM_STEP_NUM_TASKS", err);
     if (rc == KEEL_OK)

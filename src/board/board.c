@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/error.h"
 #include "base/text.h"
 #include "board/bell.h"
 
@@ -66,6 +67,13 @@ void keel_board_end(struct keel_board *board)
 {
     board->ending = true;
     keel_board_set_epoch(board, 0);
+}
+
+int keel_board_fail_ended(const struct keel_board *board, struct keel_error *err)
+{
+    if (*board->last_words)
+        return keel_fail(err, KEEL_EENDED, "the job is being ended: %s", board->last_words);
+    return keel_fail(err, KEEL_EENDED, "the job is being ended; `keel run` says why");
 }
 
 void keel_board_resume(struct keel_board *board, struct keel_resume resume)

@@ -123,6 +123,7 @@ struct keel_board {
     bool crowded;     /* more ranks than processors: a spinning rank would hold up the one it waits for */
     _Atomic uint32_t epoch;
     _Atomic bool ending;
+    char last_words[512];           /* why, if the ranks are to say it; set before `ending` */
     _Atomic uint32_t resumed_epoch; /* `resume` is for this epoch */
     _Atomic uint64_t resume_generation, resume_frontier;
     _Atomic uint32_t store_changes;
@@ -156,6 +157,9 @@ void keel_board_set_epoch(struct keel_board *board, uint32_t epoch);
 
 /* End all waits for good. The epoch becomes 0, in which nothing runs. */
 void keel_board_end(struct keel_board *board);
+
+/* The error that operations then get: KEEL_EENDED. */
+int keel_board_fail_ended(const struct keel_board *board, struct keel_error *err);
 
 void keel_board_resume(struct keel_board *board, struct keel_resume resume);
 void keel_board_ring_all(struct keel_board *board);

@@ -46,9 +46,9 @@ void keel_engine_destroy(struct keel_engine *engine)
 static int fail_interrupted(const struct keel_engine *engine, struct keel_error *err)
 {
     if (engine->orphaned)
-        return keel_fail(err, KEEL_EENDED, "the job is over: `keel run` is gone");
+        return keel_fail(err, KEEL_EENDED, "the job is over: its agent is gone");
     if (engine->board->ending)
-        return keel_fail(err, KEEL_EENDED, "the job is being ended; `keel run` says why");
+        return keel_board_fail_ended(engine->board, err);
     return keel_fail(err, KEEL_EPEER, "another rank failed; this step is abandoned");
 }
 

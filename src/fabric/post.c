@@ -65,7 +65,7 @@ void keel_post_enter(struct keel_post *post, uint32_t epoch)
 {
     clear(post);
     if (epoch == 0)
-        keel_error_set(&post->stopped, KEEL_EENDED, "the job is being ended; `keel run` says why");
+        keel_board_fail_ended(post->meeting.board, &post->stopped);
     else if (keel_meeting_enter(&post->meeting, epoch, &post->stopped) == KEEL_OK)
         post->stopped.code = KEEL_OK;
     else

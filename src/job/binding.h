@@ -35,6 +35,9 @@ KEEL_API int keel_binding_check(struct keel_job *job, struct keel_error *err);
 
 /* ---- What the agent should know ---- */
 
+/* Whether the process has an agent, or will have one once it joins. */
+KEEL_API bool keel_binding_has_agent(void);
+
 KEEL_API void keel_binding_will_protect(struct keel_job *job);
 KEEL_API void keel_binding_set_timeout(struct keel_job *job, int64_t timeout_ns);
 

@@ -12,39 +12,59 @@
 #include "base/error.h"
 #include "base/memfd.h"
 #include "job/binding.h"
+#include "job/launchers.h"
+#include "job/own_agent.h"
 
 /* Groups made after the loop began cannot be counted: a replacement has not seen the steps before it. */
 enum { ORDINAL_LATE, ORDINAL_WORLD, ORDINAL_VOTE, ORDINAL_EXIT, ORDINAL_FIRST_MADE };
 
 static _Atomic pid_t joined_pid;
 
-static int greet(struct keel_job *job, int process, struct keel_error *err)
+/* What `keel run` has set, or NULL. */
+static const char *agents_address(void)
 {
-    struct keel_message welcome, hello = keel_message_of(KEEL_MSG_HELLO, 0);
+    const char *address = getenv(KEEL_AGENT_VARIABLE);
+    return address && *address ? address : NULL;
+}
+
+bool keel_binding_has_agent(void)
+{
+    return agents_address() || keel_launcher_is_present();
+}
+
+static int greet(struct keel_job *job, struct keel_message *welcome, struct keel_error *err)
+{
+    const char *address = agents_address();
+    if (!address)
+        return keel_own_agent_greet(&job->client, &job->rank, welcome, err);
+    char socket_name[100];
+    struct keel_message hello = keel_message_of(KEEL_MSG_HELLO, 0);
+    if (sscanf(address, "%99[^:]:%d:%d", socket_name, &job->rank, &hello.header.hello.process) != 3)
+        return keel_fail(err, KEEL_EINVAL, KEEL_AGENT_VARIABLE "=%s was not set by `keel run`", address);
     hello.header.hello.rank = job->rank;
-    hello.header.hello.process = process;
-    int rc = keel_client_ask(job->client, &hello, &welcome, err);
-    if (rc != KEEL_OK)
-        return rc;
-    job->epoch = welcome.header.epoch;
-    job->prologue = welcome.header.welcome.prologue;
-    job->replacement = welcome.header.welcome.replacement;
-    size_t size = keel_board_size(welcome.header.welcome.ranks, welcome.header.welcome.nodes);
-    if ((rc = keel_memfd_map(welcome.fd, size, (void **)&job->board, err)) == KEEL_OK)
+    int rc = keel_client_open(socket_name, &job->client, err);
+    return rc == KEEL_OK ? keel_client_ask(job->client, &hello, welcome, err) : rc;
+}
+
+static int take_welcome(struct keel_job *job, struct keel_message *welcome, struct keel_error *err)
+{
+    job->epoch = welcome->header.epoch;
+    job->prologue = welcome->header.welcome.prologue;
+    job->replacement = welcome->header.welcome.replacement;
+    size_t size = keel_board_size(welcome->header.welcome.ranks, welcome->header.welcome.nodes);
+    int rc = keel_memfd_map(welcome->fd, size, (void **)&job->board, err);
+    if (rc == KEEL_OK)
         job->rank += job->board->first_rank;
-    keel_message_clear(&welcome);
+    keel_message_clear(welcome);
     return rc;
 }
 
-static int join_agent(struct keel_job *job, const char *address, struct keel_error *err)
+static int join_agent(struct keel_job *job, struct keel_error *err)
 {
-    char socket_name[100];
-    int process;
+    struct keel_message welcome;
     struct keel_record *record;
-    if (sscanf(address, "%99[^:]:%d:%d", socket_name, &job->rank, &process) != 3)
-        return keel_fail(err, KEEL_EINVAL, KEEL_AGENT_VARIABLE "=%s was not set by `keel run`", address);
-    int rc = keel_client_open(socket_name, &job->client, err);
-    if (rc != KEEL_OK || (rc = greet(job, process, err)) != KEEL_OK)
+    int rc = greet(job, &welcome, err);
+    if (rc != KEEL_OK || (rc = take_welcome(job, &welcome, err)) != KEEL_OK)
         return rc;
     job->page = keel_board_page(job->board, job->rank);
     keel_page_hold(job->page);
@@ -57,26 +77,8 @@ static int join_agent(struct keel_job *job, const char *address, struct keel_err
     return rc;
 }
 
-/* Ranks that each believed to be alone would train on, and give wrong results without a word. */
-static int refuse_other_launchers(struct keel_error *err)
-{
-    static const char *const sizes[] = {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
-                                        "SLURM_STEP_NUM_TASKS"};
-    for (size_t i = 0; i < KEEL_COUNT_OF(sizes); i++) {
-        const char *size = getenv(sizes[i]);
-        if (size && strtol(size, NULL, 10) > 1)
-            return keel_fail(err, KEEL_EINVAL,
-                             "%s is %s, but `keel run` did not start this process; use `keel run -n %s`",
-                             sizes[i], size, size);
-    }
-    return KEEL_OK;
-}
-
 static int join_alone(struct keel_job *job, struct keel_error *err)
 {
-    int rc = refuse_other_launchers(err);
-    if (rc != KEEL_OK)
-        return rc;
     void *board =
         mmap(NULL, keel_board_size(1, 1), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (board == MAP_FAILED)
@@ -142,8 +144,7 @@ static void destroy(struct keel_job *job)
 
 static int set_up(struct keel_job *job, struct keel_error *err)
 {
-    const char *address = getenv(KEEL_AGENT_VARIABLE);
-    int rc = address && *address ? join_agent(job, address, err) : join_alone(job, err);
+    int rc = keel_binding_has_agent() ? join_agent(job, err) : join_alone(job, err);
     if (rc != KEEL_OK || (rc = open_log(job, err)) != KEEL_OK || (rc = open_groups(job, err)) != KEEL_OK)
         return rc;
     if (job->board->nodes > 1 && (rc = keel_engine_connect(job->engine, &job->config.net, err)) != KEEL_OK)

@@ -47,6 +47,7 @@ enum keel_message_type {
     KEEL_MSG_REFILLED, /* from a courier: its node has what the buddy kept for it, if anything */
     KEEL_MSG_FATAL,    /* fatal: no recovery can help; payload: fatal.culprits ints, then the text */
     KEEL_MSG_SAMPLE,   /* payload: the struct keel_sample that page->sample_wanted asked for */
+    KEEL_MSG_GOODBYE,  /* status: an adopted rank is exiting, and waits for this new connection to close */
 };
 
 enum keel_fault_kind {
@@ -91,6 +92,8 @@ struct keel_header {
     union {
         struct {
             int32_t rank, process;
+            /* With process 0, from a rank that another launcher has started, beside its standard error. */
+            int32_t world_rank, world, restarter;
         } hello;
         struct {
             int32_t ranks, nodes, prologue;
@@ -120,7 +123,7 @@ struct keel_header {
         } fatal;
         int64_t timeout_ns;
         uint64_t step;
-        int32_t peer;
+        int32_t peer, status;
     };
 };
 

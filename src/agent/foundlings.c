@@ -1,0 +1,224 @@
+/* The ends of adopted ranks: learning how they ended, and telling culprits from those whom the launcher kills
+ * after them. */
+#include "agent/adoption.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/memfd.h"
+
+static void end_vigil(struct keel_vigil *vigil)
+{
+    if (vigil->readable)
+        event_free(vigil->readable);
+    vigil->readable = NULL;
+    keel_close(&vigil->fd);
+}
+
+/* Since Linux 6.15 a pidfd keeps the status of a process that has been reaped. Else -1. */
+static int status_kept(int pidfd)
+{
+    enum { PIDFS_MAGIC = 0xff, GET_INFO = 11, INFO_EXIT = 8 };
+    struct {
+        uint64_t mask, cgroup;
+        uint32_t ids[11];
+        int32_t status;
+    } info = {.mask = INFO_EXIT};
+    bool kept = ioctl(pidfd, _IOWR(PIDFS_MAGIC, GET_INFO, info), &info) == 0 && (info.mask & INFO_EXIT);
+    return kept ? info.status : -1;
+}
+
+/* A program that is through with its loop may well leave by _exit. */
+static int status_of(const struct keel_foundling *foundling, const struct keel_page *page)
+{
+    int status = keel_deaths_status_to_come(foundling->pid);
+    if (status < 0)
+        status = status_kept(foundling->itself.fd);
+    return status >= 0 ? status : page->phase == KEEL_PHASE_EPILOGUE ? 0 : KEEL_UNKNOWN_SIGNAL;
+}
+
+static void on_end(evutil_socket_t fd, short what, void *context)
+{
+    (void)fd, (void)what;
+    struct keel_foundling *foundling = context;
+    struct keel_agent *agent = foundling->agent;
+    struct keel_process *process = keel_process_by_id(agent, foundling->id);
+    int status = process ? status_of(foundling, &agent->board->pages[process->rank]) : 0;
+    end_vigil(&foundling->itself);
+    if (process) {
+        process->reaped = true;
+        keel_deaths_on_end(agent, process, status);
+    }
+}
+
+static void on_restarters_end(evutil_socket_t fd, short what, void *foundling)
+{
+    (void)fd, (void)what;
+    end_vigil(&((struct keel_foundling *)foundling)->restarter);
+}
+
+/* KEEL_EENDED if the process is gone already. */
+static int keep_vigil(struct keel_foundling *foundling, struct keel_vigil *vigil, pid_t pid,
+                      event_callback_fn callback, struct keel_error *err)
+{
+    if ((vigil->fd = (int)syscall(SYS_pidfd_open, pid, 0)) < 0)
+        return keel_fail(err, errno == ESRCH ? KEEL_EENDED : KEEL_ESYS,
+                         "cannot watch process %d: %s; without `keel run`, Keel needs Linux 5.3, and a "
+                         "node's ranks in one PID namespace",
+                         (int)pid, strerror(errno));
+    vigil->readable = event_new(foundling->agent->base, vigil->fd, EV_READ, callback, foundling);
+    return vigil->readable && event_add(vigil->readable, NULL) == 0 ? KEEL_OK : keel_fail_nomem(err);
+}
+
+void keel_foundling_forget(struct keel_foundling *foundling)
+{
+    end_vigil(&foundling->itself);
+    end_vigil(&foundling->restarter);
+    keel_close(&foundling->held);
+}
+
+int keel_foundling_watch(struct keel_foundling *foundling, pid_t pid, pid_t restarter, struct keel_error *err)
+{
+    keel_foundling_forget(foundling);
+    foundling->pid = pid;
+    foundling->parting = false;
+    foundling->wanted_ns = 0;
+    foundling->restarted = !restarter         ? KEEL_BY_ANYBODY
+                           : restarter == pid ? KEEL_BY_NOBODY
+                                              : KEEL_BY_RESTARTER;
+    if (foundling->restarted == KEEL_BY_RESTARTER)
+        keep_vigil(foundling, &foundling->restarter, restarter, on_restarters_end, NULL);
+    return keep_vigil(foundling, &foundling->itself, pid, on_end, err);
+}
+
+/* Its end is left to the event loop, since handling that may close any connection. */
+bool keel_foundling_lives(struct keel_foundling *foundling)
+{
+    struct pollfd ended = {.fd = foundling->itself.fd, .events = POLLIN};
+    return ended.fd >= 0 && poll(&ended, 1, 0) == 0 && keel_deaths_status_to_come(foundling->pid) < 0;
+}
+
+static void send_signal(const struct keel_foundling *foundling, int signal)
+{
+    if (foundling->itself.fd >= 0)
+        syscall(SYS_pidfd_send_signal, foundling->itself.fd, signal, NULL, 0);
+}
+
+void keel_foundling_kill(const struct keel_foundling *foundling)
+{
+    send_signal(foundling, SIGKILL);
+}
+
+/* Not to its process group, which may be the launcher's. */
+void keel_adoption_signal(struct keel_agent *agent, const struct keel_process *process, int signal)
+{
+    const struct keel_foundling *foundling = &agent->adoption->ranks[process->rank];
+    if (foundling->id == process->id && !foundling->parting)
+        send_signal(foundling, signal);
+}
+
+static bool any_rank_lives(const struct keel_agent *agent)
+{
+    for (int rank = 0; rank < agent->size; rank++)
+        if (agent->ranks[rank].process)
+            return true;
+    return false;
+}
+
+static struct keel_process *process_with_pid(const struct keel_agent *agent, pid_t pid)
+{
+    for (int rank = 0; rank < agent->size; rank++)
+        if (agent->ranks[rank].process && agent->ranks[rank].process->pid == pid)
+            return agent->ranks[rank].process;
+    return NULL;
+}
+
+/* The last rank is held, unless its launcher has to see it fail in order to start it again. */
+void keel_foundlings_on_goodbye(struct keel_connection *connection, int status)
+{
+    struct keel_agent *agent = connection->agent;
+    struct keel_process *process = process_with_pid(agent, connection->pid);
+    int socket = fcntl(connection->socket, F_DUPFD_CLOEXEC, 0);
+    keel_connection_close(connection);
+    if (process) {
+        struct keel_foundling *foundling = &agent->adoption->ranks[process->rank];
+        foundling->parting = true;
+        keel_deaths_on_end(agent, process, W_EXITCODE(status, 0));
+        if (!any_rank_lives(agent) &&
+            (status == 0 || agent->ending || foundling->restarted == KEEL_BY_NOBODY)) {
+            process->reaped = true;
+            foundling->held = socket;
+            return;
+        }
+    }
+    keel_close(&socket);
+}
+
+void keel_adoption_on_fault(struct keel_agent *agent, const char *message)
+{
+    struct keel_adoption *adoption = agent->adoption;
+    adoption->fault_id = agent->last_process_id;
+    adoption->fault_epoch = agent->course.epoch;
+    snprintf(adoption->fault, sizeof adoption->fault, "%s", message);
+}
+
+/* A local rank, other than this one, that has no process and has not finished; or -1. */
+static int find_vacancy(const struct keel_agent *agent, int rank)
+{
+    for (int other = 0; other < agent->size; other++)
+        if (other != rank && agent->ranks[other].need != KEEL_RANK_SERVED)
+            return other;
+    return -1;
+}
+
+/* After a fault a launcher ends all ranks, as it does when one fails before it has even joined. */
+void keel_adoption_amend(struct keel_agent *agent, int rank, int signal, struct keel_item *report,
+                         json_t *note)
+{
+    struct keel_adoption *adoption = agent->adoption;
+    const struct keel_foundling *foundling = &adoption->ranks[rank];
+    const char *message = json_string_value(json_object_get(json_object_get(note, "fault"), "message"));
+    bool follows =
+        foundling->id <= adoption->fault_id && agent->course.resumed_epoch <= adoption->fault_epoch;
+    int vacancy = signal == SIGTERM ? find_vacancy(agent, rank) : -1;
+    char verdict[200];
+    snprintf(verdict, sizeof verdict,
+             "the job ends: rank %d failed, and its launcher does not start it again",
+             agent->board->first_rank + rank);
+    if (follows || vacancy >= 0) {
+        keel_log(KEEL_INFO, "not to blame: %s", message ? message : "");
+        json_object_del(note, "fault");
+        report->event.step = KEEL_NO_STEP;
+        report->event.from_outside = true;
+        if (follows)
+            return;
+        snprintf(verdict, sizeof verdict, "the job ends: its ranks got SIGTERM before rank %d had joined",
+                 agent->board->first_rank + vacancy);
+    } else {
+        keel_adoption_on_fault(agent, message ? message : "");
+    }
+    if (foundling->restarted == KEEL_BY_NOBODY) {
+        *report = (struct keel_item){.kind = KEEL_ITEM_END, .end = {KEEL_EXIT_FAILED, SIGTERM}};
+        json_object_set_new(note, "verdict", json_string(verdict));
+    }
+}
+
+void keel_adoption_fail_ranks(struct keel_agent *agent)
+{
+    const struct keel_adoption *adoption = agent->adoption;
+    bool open = *adoption->fault && agent->course.resumed_epoch <= adoption->fault_epoch;
+    if (!agent->board)
+        return;
+    snprintf(agent->board->last_words, sizeof agent->board->last_words, "%.500s",
+             open ? adoption->fault : agent->verdict);
+    keel_board_end(agent->board);
+}
