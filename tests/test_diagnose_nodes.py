@@ -53,6 +53,15 @@ def test_the_larger_side_of_a_cut_is_believed(tmp_path):
     assert judge(tmp_path, events)[0] == ("host-hardware", [4, 5], ["cedar"])
 
 
+def test_a_cut_that_leaves_no_majority_blames_no_rank(tmp_path):
+    def stranded(node):
+        words = f"node {1 - node} on {HOSTS[1 - node]} does not answer, and node {node} has no majority"
+        return lost(1 - node) | {"message": words}
+
+    events = [[*started(n, n), stranded(n), FAILED] for n in range(2)]
+    assert judge(tmp_path, events)[0] == ("network-link", [], [])
+
+
 def test_a_link_has_two_hosts(tmp_path):
     events = [[*started(n, n), lost(0, 2, kind="link"), FAILED] for n in range(3)]
     assert judge(tmp_path, events)[0] == ("network-link", [], ["alder", "cedar"])

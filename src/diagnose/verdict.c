@@ -66,6 +66,22 @@ static const struct keel_clue *last_keel_fault(const struct keel_case *c)
     return best;
 }
 
+static bool is_stranded(const struct keel_clue *clue)
+{
+    return (clue->flags & LINE_KEEL) && strstr(clue->text, "does not answer, and node ");
+}
+
+/* A node that finds no majority blames itself. If no side found one, none is more to blame than another. */
+static bool fell_apart(const struct keel_case *c, const struct keel_clue *last)
+{
+    if (!is_stranded(last))
+        return false;
+    KEEL_EACH_CLUE (clue, c)
+        if (is_live(clue, ROLE_ACCUSE) && is_stranded(clue) && strcmp(clue->text, last->text) != 0)
+            return true;
+    return false;
+}
+
 /* Keel watched the ranks from outside: its last fault is the one that ended the job. */
 static bool ask_keel(struct keel_case *c, struct keel_verdict *verdict)
 {
@@ -73,6 +89,10 @@ static bool ask_keel(struct keel_case *c, struct keel_verdict *verdict)
     if (!last)
         return false;
     keel_verdict_root(c, verdict, last);
+    if (fell_apart(c, last)) {
+        verdict->class = CLASS_NETWORK_LINK;
+        return true;
+    }
     KEEL_EACH_CLUE (clue, c) {
         if (clue->source != last->source || clue->line != last->line || clue->rule != last->rule)
             continue;
