@@ -128,7 +128,7 @@ BROADCAST = "broadcast of 4 float32 with root {}"
 @pytest.mark.parametrize(
     "scene, culprits, message",
     [
-        ("other-size", [3], f"rank 3 called {SUM.format(1)}, but rank 0 called {SUM.format(1 << 20)}"),
+        ("other-size", [3], f"rank 3 called {SUM.format(1)}, but rank 0 called {SUM.format(2500000)}"),
         soak(
             "other-root", [3], f"rank 3 called {BROADCAST.format(1)}, but rank 0 called {BROADCAST.format(0)}"
         ),

@@ -12,7 +12,9 @@
 
 #include "base/util.h"
 
-#define STRIPE (128 * KEEL_KIB)
+/* Messages this large are not copied on their way in, and still a few of them stay in the caches. */
+#define STRIPE (512 * KEEL_KIB) /* of an all-reduce */
+#define PIECE (256 * KEEL_KIB)
 #define LARGEST_ROUND (2 * KEEL_MIB)
 #define SMALLEST_PIECE ((size_t)256)
 #define PARTNERS_IN_A_ROUND 8 /* of an all-to-all */
@@ -86,8 +88,8 @@ static size_t piece_size(const struct keel_shape *shape)
     if (shape->kind == KEEL_CALL_ALLREDUCE)
         return KEEL_LESSER(stripes * STRIPE, LARGEST_ROUND);
     if (has_one_part(shape) || is_all_to_all(shape))
-        return STRIPE;
-    return KEEL_GREATER(KEEL_LESSER(STRIPE, LARGEST_ROUND / stripes), SMALLEST_PIECE);
+        return PIECE;
+    return KEEL_GREATER(KEEL_LESSER(PIECE, LARGEST_ROUND / stripes), SMALLEST_PIECE);
 }
 
 static size_t rounds_per_piece(const struct keel_shape *shape)

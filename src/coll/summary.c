@@ -200,19 +200,33 @@ void keel_summit_begin(struct keel_summit *summit, const struct keel_task *task)
     climb(summit, task->group);
 }
 
+/* Two members of an all-reduce have none to pass the sum to, and it can go straight to their outputs. */
+static bool can_sum_in_output(const struct keel_summit *summit, const struct keel_task *task)
+{
+    return task->shape.size == 2 && task->shape.kind == KEEL_CALL_ALLREDUCE && task->shape.widening == 1 &&
+           summit->own->size > 0 && keel_labels_match(&summit->own->label, &summit->other->label);
+}
+
 static void descend(struct keel_summit *summit, const struct keel_task *task)
 {
     struct keel_group *group = task->group;
     struct summary *whole = summit->whole;
-    if (is_at_the_top(summit, group))
-        merge(task, whole, group->rank == 0 ? summit->own : summit->other,
-              group->rank == 0 ? summit->other : summit->own);
+    const struct summary *left = group->rank == 0 ? summit->own : summit->other;
+    const struct summary *right = group->rank == 0 ? summit->other : summit->own;
+    const char *result = whole->data;
+    if (can_sum_in_output(summit, task)) {
+        keel_task_combine(task, task->out, left->data, right->data, left->size);
+        *whole = (struct summary){0};
+        result = task->out;
+    } else if (is_at_the_top(summit, group)) {
+        merge(task, whole, left, right);
+    }
     whole->differs |= whole->label.call.kind == KEEL_CALL_ALLTOALLV && whole->label.call.count != 0;
     for (int level = summit->top - 1; level >= 0; level--)
         if (has_child(summit, group, level))
             send(summit, group, level, whole);
     if (summit->small && !whole->differs)
-        deliver(task, whole->data);
+        deliver(task, result);
     summit->stage = DESCENDING;
     group->lane.needs_call = false;
 }

@@ -7,7 +7,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { LARGE = 1 << 20, MOST_RANKS = 16 };
+/* An all-reduce this large has more rounds than run at once. */
+enum { LARGE = 2500000, PERIOD = 1021, MOST_RANKS = 16 };
 
 static struct keel_job *job;
 static struct keel_group *world;
@@ -50,10 +51,10 @@ static struct keel_group *twin_of_world(void)
 static void sum(size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        data[i] = (float)(rank + 1);
+        data[i] = (float)(rank + 1) * (float)(1 + i % PERIOD);
     check(keel_allreduce(world, data, data, count, KEEL_FLOAT32, KEEL_SUM, NULL, &err));
     for (size_t i = 0; i < count; i++)
-        expect(2 * (int)data[i] == size * (size + 1), "the sum is right");
+        expect(2 * (int)data[i] == size * (size + 1) * (int)(1 + i % PERIOD), "the sum is right");
 }
 
 static void await_file(const char *name)
