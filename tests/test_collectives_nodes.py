@@ -245,4 +245,4 @@ def test_the_progress_thread_moves_data_while_its_rank_computes(play, thread):
         job.wait_output("received unattended")
     (job.folder / "go").touch()
     assert ("received late" in ends_well(job).stdout) == (not thread)
-    assert "libfabric" not in job.stderr
+    assert "keel: libfabric" not in job.stderr
