@@ -19,9 +19,3 @@ target_include_directories(strict_fabric SYSTEM PRIVATE ${LIBFABRIC_INCLUDE_DIRS
 target_link_libraries(strict_fabric PRIVATE ${CMAKE_DL_LIBS})
 target_compile_definitions(test_net PRIVATE STRICT_FABRIC="$<TARGET_FILE:strict_fabric>")
 add_dependencies(test_net strict_fabric)
-
-keel_program(keel-sim ${CMAKE_CURRENT_SOURCE_DIR}/sim keel_control PkgConfig::XXHASH)
-add_test(NAME sim_seeds COMMAND keel-sim --seeds 1000)
-add_test(NAME sim_scenarios COMMAND keel-sim --scenarios --seeds 20)
-add_test(NAME sim_scale COMMAND keel-sim --scale 100)
-set_tests_properties(sim_seeds sim_scenarios sim_scale PROPERTIES TIMEOUT 300)

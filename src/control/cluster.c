@@ -77,9 +77,6 @@ static void on_packet_of_job(struct keel_cluster *c, const struct keel_packet *p
     case KEEL_PACKET_PING:
         keel_reply(c, packet,
                    (struct keel_packet){.type = KEEL_PACKET_PONG, .number = c->controller != NULL});
-        /* A controller that can send but not hear would otherwise never be missed. */
-        if (packet->from == c->leader.member && !c->leader_pulse.expected)
-            keel_ask_leader(c);
         break;
     case KEEL_PACKET_PONG:
         on_pong(c, packet);

@@ -92,13 +92,21 @@ static void kill_rank(struct sim *sim, struct machine *machine, bool from_outsid
     agent_do_duties(sim, machine);
 }
 
+static void lose_data_link(struct sim *sim, struct machine *machine)
+{
+    const struct rank *rank = living_rank(sim, machine);
+    if (!rank)
+        return;
+    rank_announce(sim, machine, rank, KEEL_EV_LINK_DOWN);
+    agent_do_duties(sim, machine);
+}
+
 /* Only a recovery notices a rank that hangs. */
 static void wedge(struct sim *sim, struct machine *machine)
 {
     struct machine *other = any_machine(sim);
     struct rank *rank = living_rank(sim, machine), *victim = living_rank(sim, other);
-    if (!rank || !victim || rank->process.phase != RANK_COMPUTING ||
-        victim->process.phase != RANK_COMPUTING || rank->process.epoch != victim->process.epoch)
+    if (!rank || !victim || rank->process.phase <= RANK_PARKED)
         return;
     rank->process.wedged = sim->hung[rank->number] = true;
     sim->rank_faults++;
@@ -160,12 +168,6 @@ static void split(struct sim *sim, int64_t until)
                 sever(sim, &sim->machines[a], &sim->machines[b], until);
 }
 
-static void reset_links(struct sim *sim, struct machine *machine)
-{
-    if (machine->agent.cluster)
-        network_reset_links(sim, machine);
-}
-
 static void report(struct sim *sim, struct machine *machine, struct keel_item item)
 {
     if (!is_running(sim, machine))
@@ -188,6 +190,9 @@ void faults_strike(struct sim *sim, struct fault fault)
     case FAULT_KILL_RANK:
     case FAULT_CRASH_RANK:
         kill_rank(sim, machine, fault.kind == FAULT_KILL_RANK);
+        break;
+    case FAULT_DATA_LINK:
+        lose_data_link(sim, machine);
         break;
     case FAULT_WEDGE:
         wedge(sim, machine);
@@ -216,7 +221,8 @@ void faults_strike(struct sim *sim, struct fault fault)
         sever(sim, machine, any_machine(sim), until);
         break;
     case FAULT_RESET:
-        reset_links(sim, machine);
+        if (machine->agent.cluster)
+            network_reset_links(sim, machine);
         break;
     case FAULT_STORM:
         extend(&sim->storm_until, until);

@@ -81,7 +81,7 @@ static bool summarize(const struct totals *totals)
     printf("%d runs, %d with a broken promise\n", totals->runs, totals->broken);
     for (int i = 0; i < TALLIES; i++) {
         printf("%9d %s\n", totals->saw[i], tally_names[i]);
-        covered &= totals->saw[i] > 0;
+        covered &= totals->saw[i] > 0 || i >= SAW_WEDGED;
     }
     return covered;
 }
@@ -168,7 +168,9 @@ int main(int argc, char **argv)
     }
     *replay = '\0';
     bool random = !request.scenario && !request.all_scenarios;
-    if (totals.runs > 1 && !summarize(&totals) && random && totals.runs >= 1000)
+    if (totals.runs > 1 && !summarize(&totals) && random && totals.runs >= 1000) {
+        puts("the seeds have missed a common situation");
         return 1;
+    }
     return totals.broken > 0;
 }

@@ -6,14 +6,23 @@
     (((const int[]){__VA_ARGS__})[random_below(random, sizeof((const int[]){__VA_ARGS__}) / sizeof(int))])
 
 const char *const fault_names[FAULT_KINDS] = {
-    [FAULT_KILL_RANK] = "a rank is killed", [FAULT_CRASH_RANK] = "a rank crashes",
-    [FAULT_WEDGE] = "a rank hangs",         [FAULT_CLOSE] = "the agent dies",
-    [FAULT_SILENCE] = "the machine dies",   [FAULT_PAUSE] = "it is paused",
-    [FAULT_PAUSE_ALL] = "all are paused",   [FAULT_ISOLATE] = "it is cut off",
-    [FAULT_MUTE] = "it is not heard",       [FAULT_DEAFEN] = "it hears nothing",
-    [FAULT_SPLIT] = "the network splits",   [FAULT_CUT] = "one path is cut",
-    [FAULT_RESET] = "its links are reset",  [FAULT_STORM] = "half of all packets are lost",
-    [FAULT_UNFIT] = "it is unfit",          [FAULT_END] = "it is asked to end the job",
+    [FAULT_KILL_RANK] = "a rank is killed",
+    [FAULT_CRASH_RANK] = "a rank crashes",
+    [FAULT_DATA_LINK] = "a data link fails",
+    [FAULT_WEDGE] = "a rank hangs",
+    [FAULT_CLOSE] = "the agent dies",
+    [FAULT_SILENCE] = "the machine dies",
+    [FAULT_PAUSE] = "it is paused",
+    [FAULT_PAUSE_ALL] = "all are paused",
+    [FAULT_ISOLATE] = "it is cut off",
+    [FAULT_MUTE] = "it is not heard",
+    [FAULT_DEAFEN] = "it hears nothing",
+    [FAULT_SPLIT] = "the network splits",
+    [FAULT_CUT] = "one path is cut",
+    [FAULT_RESET] = "its links are reset",
+    [FAULT_STORM] = "half of all packets are lost",
+    [FAULT_UNFIT] = "it is unfit",
+    [FAULT_END] = "it is asked to end the job",
 };
 
 /* From 1 on, with short times as likely as long ones. */

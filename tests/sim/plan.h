@@ -11,6 +11,7 @@ enum fault_kind {
     FAULT_NONE, /* ends the list */
     FAULT_KILL_RANK,
     FAULT_CRASH_RANK, /* by its own doing */
+    FAULT_DATA_LINK,  /* a rank reports its data path broken */
     FAULT_WEDGE,      /* one rank hangs, and another is killed */
     FAULT_CLOSE,      /* the agent dies; it is started again after the fault's duration, if it has one */
     FAULT_SILENCE,    /* the same, for the whole machine */

@@ -10,8 +10,8 @@ static void report(struct sim *sim, struct machine *machine, const struct rank *
                  (struct keel_item){.kind = KEEL_ITEM_EVENT, .start = rank->process.start, .event = event});
 }
 
-static void announce(struct sim *sim, struct machine *machine, const struct rank *rank,
-                     enum keel_event_type type)
+void rank_announce(struct sim *sim, struct machine *machine, const struct rank *rank,
+                   enum keel_event_type type)
 {
     report(sim, machine, rank, (struct keel_event){.type = type});
 }
@@ -195,7 +195,7 @@ static void pass(struct sim *sim, struct machine *machine, struct rank *rank, st
     } else {
         process->phase = RANK_EPILOGUE;
         machine->agent.job->completed = true;
-        announce(sim, machine, rank, KEEL_EV_LEFT);
+        rank_announce(sim, machine, rank, KEEL_EV_LEFT);
     }
 }
 
@@ -226,9 +226,9 @@ void rank_advance(struct sim *sim, struct machine *machine, struct rank *rank)
             return;
         process->phase = RANK_PROLOGUE;
         process->epoch = machine->agent.epoch;
-        announce(sim, machine, rank, KEEL_EV_JOINED);
+        rank_announce(sim, machine, rank, KEEL_EV_JOINED);
     } else if (process->phase == RANK_PROLOGUE) {
-        announce(sim, machine, rank, KEEL_EV_PROTECTS);
+        rank_announce(sim, machine, rank, KEEL_EV_PROTECTS);
         park(sim, machine, rank);
     } else if (process->phase == RANK_WRITING) {
         *spare_slot(rank) = (struct snapshot){process->next, process->state, process->epoch};
@@ -237,7 +237,7 @@ void rank_advance(struct sim *sim, struct machine *machine, struct rank *rank)
         if (!sim_chance(sim, 300))
             return;
         process->phase = RANK_EXITED;
-        announce(sim, machine, rank, KEEL_EV_EXITED);
+        rank_announce(sim, machine, rank, KEEL_EV_EXITED);
     } else {
         advance_in_epoch(sim, machine, rank);
     }

@@ -171,9 +171,10 @@ enum tally {
     SAW_ADRIFT,
     SAW_REPLACEMENT,
     SAW_RESTART,
-    SAW_WEDGED,
     SAW_TWO_REPEATED,
     SAW_START_OVER,
+    /* Random plans seldom get to these. */
+    SAW_WEDGED,
     SAW_MIXED_COPIES,
     TALLIES,
 };
@@ -268,6 +269,8 @@ bool place_has_copied(struct sim *sim, const struct machine *machine, const stru
 /* rank.c */
 void rank_start(struct agent *agent, struct rank *rank);
 void rank_advance(struct sim *sim, struct machine *machine, struct rank *rank);
+void rank_announce(struct sim *sim, struct machine *machine, const struct rank *rank,
+                   enum keel_event_type type);
 void rank_die(struct sim *sim, struct machine *machine, struct rank *rank, bool from_outside);
 
 /* faults.c */

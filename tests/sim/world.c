@@ -4,7 +4,9 @@
 
 #include "sim.h"
 
+/* The time between the turns in which all ranks may move on. */
 #define LONGEST_WORK (30 * KEEL_MS)
+#define LONGEST_WORK_AT_SCALE (150 * KEEL_MS)
 
 void *sim_grow(void *array, size_t count, size_t new_count, size_t size)
 {
@@ -158,7 +160,8 @@ static void work(struct sim *sim)
         if (machine->agent.job && sim->now >= machine->paused_until)
             agent_work(sim, machine);
     }
-    sim_schedule(sim, sim->now + 1 + (int64_t)random_below(&sim->random, LONGEST_WORK),
+    size_t longest = sim_is_large(sim) ? LONGEST_WORK_AT_SCALE : LONGEST_WORK;
+    sim_schedule(sim, sim->now + 1 + (int64_t)random_below(&sim->random, longest),
                  (struct event){.kind = EVENT_WORK});
 }
 
