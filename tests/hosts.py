@@ -82,6 +82,14 @@ class Network(contextlib.ExitStack):
                 f"add rule bridge cuts forward {inside} {ports} {outside} != {ports} drop",
             )
 
+    def block(self, one, other, spared_port):
+        """Drop the packets between two hosts, but for those of connections to one TCP port."""
+        for a, b in (one, other), (other, one):
+            rule = (
+                f"iifname port{a} oifname port{b} tcp sport != {spared_port} tcp dport != {spared_port} drop"
+            )
+            self._run(self._switch, self._nft, f"add rule bridge cuts forward {rule}")
+
     def mend(self):
         self._run(self._switch, self._nft, "flush chain bridge cuts forward")
 

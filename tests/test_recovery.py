@@ -173,7 +173,8 @@ def test_a_prologue_that_differs_and_draws_another_seed_is_not_called_exact(faul
 
 
 def test_a_wedged_survivor_starts_all_ranks_again(start, unbroken):
-    job = start("-n", RANKS, "--stuck-after", "1s", FAULTY, STEPS, "2:update:3:hang", "1:update:3:hang")
+    flags = "--stuck-after", "1s", "--no-stuck-detection"
+    job = start("-n", RANKS, *flags, FAULTY, STEPS, "2:update:3:hang", "1:update:3:hang")
     job.wait_output("hang at update", 2)
     wedged = job.pids()[2]
     os.kill(job.pids()[1], signal.SIGKILL)

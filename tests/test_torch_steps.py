@@ -80,7 +80,7 @@ def test_a_recovery_waits_for_a_declared_section(start, tmp_path):
         "                print('in section')\n"
         "                while rank == 2 or not os.path.exists('go'): time.sleep(0.01)\n"
     )
-    job = start("-n", 3, "--stuck-after", "2s", script)
+    job = start("-n", 3, "--stuck-after", "2s", "--no-stuck-detection", script)
     job.wait_output("in section")
     os.kill(job.pids()[0], signal.SIGKILL)
     overdue = job.wait_event("fault")["time"] + 3

@@ -159,6 +159,7 @@ static int set_up(struct keel_agent *agent, struct keel_error *err)
     if (rc == KEEL_OK && !adopts)
         rc = keel_socket_listen(agent->socket_name, &agent->listener, err);
     if (rc != KEEL_OK || (rc = open_event_loop(agent, err)) != KEEL_OK ||
+        (rc = keel_vigil_start(agent, err)) != KEEL_OK ||
         (adopts && (rc = keel_adoption_open(agent, err)) != KEEL_OK))
         return rc;
     /* A node may come to hold any place, with any number of ranks. */
@@ -171,6 +172,7 @@ static bool between_events(struct keel_agent *agent)
 {
     keel_ranks_tidy(agent);
     if (agent->rejoining && !agent->processes && !agent->ending) {
+        keel_surveys_cancel(agent);
         keel_place_drop(agent);
         keel_cluster_destroy(agent->cluster);
         agent->cluster = NULL;
@@ -197,6 +199,7 @@ static void supervise(struct keel_agent *agent)
     keel_spare_stop(agent);
     keel_courier_stop(agent);
     keel_hooks_stop(agent);
+    keel_surveys_cancel(agent);
     keel_peers_close(agent->peers);
     keel_output_await_ends(agent->output, 200 * KEEL_MS);
     keel_leftovers_sweep(&inherited, KEEL_TIME_TO_DIE);
@@ -229,6 +232,7 @@ static void tear_down(struct keel_agent *agent)
     keel_adoption_close(agent);
     keel_connections_close_all(agent);
     keel_place_drop(agent);
+    keel_vigil_stop(agent);
     for (size_t i = 0; i < KEEL_COUNT_OF(events); i++)
         if (events[i])
             event_free(events[i]);

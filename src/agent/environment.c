@@ -25,6 +25,12 @@ static int free_port(void)
     return found ? ntohs(address.sin_port) : USUAL_MASTER_PORT;
 }
 
+/* The number of threads changes the bits of a sum, so it must not depend on which node a rank is on. */
+static bool any_node_is_shared(const struct keel_roster *roster)
+{
+    return keel_roster_first_ranks(roster)[roster->places] > roster->places;
+}
+
 int keel_environment_set_up(struct keel_agent *agent, struct keel_error *err)
 {
     const struct keel_config *config = agent->config;
@@ -55,7 +61,7 @@ int keel_environment_set_up(struct keel_agent *agent, struct keel_error *err)
         {"TORCH_NCCL_ASYNC_ERROR_HANDLING", "1", true},
         /* What a killed rank had buffered would be lost, and it is what explains the fault. */
         {"PYTHONUNBUFFERED", "1", true},
-        {"OMP_NUM_THREADS", config->nproc > 1 ? "1" : NULL, true},
+        {"OMP_NUM_THREADS", any_node_is_shared(roster) ? "1" : NULL, true},
     };
     for (size_t i = 0; i < KEEL_COUNT_OF(variables); i++)
         if (variables[i].value && setenv(variables[i].name, variables[i].value, !variables[i].unless_set) < 0)

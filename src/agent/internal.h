@@ -12,6 +12,8 @@
 #include "agent/memory.h"
 #include "agent/output.h"
 #include "agent/store.h"
+#include "agent/survey.h"
+#include "agent/vigil.h"
 #include "base/clock.h"
 #include "control/cluster.h"
 #include "control/fence.h"
@@ -60,6 +62,7 @@ struct keel_rank {
     int last_id;
     enum { KEEL_RANK_SERVED, KEEL_RANK_DEAD, KEEL_RANK_DUE } need; /* dead until the next epoch, then due */
     int64_t exited_ns;
+    struct keel_sight sight;
     struct keel_pipes finished; /* of its last process, if that has finished */
 };
 
@@ -116,6 +119,9 @@ struct keel_agent {
     struct keel_gathering *gatherings;
     struct keel_look *looks;
     enum keel_health health;
+    struct keel_vigil vigil;
+    struct keel_survey *surveys;
+    int64_t looked_ns; /* at its ranks */
 
     /* This agent as a member of the job. */
     struct keel_peers *peers; /* NULL in a job of one node */
@@ -181,7 +187,8 @@ void keel_peers_send(struct keel_peers *peers, int node, const struct keel_conta
                      const struct keel_packet *packet);
 void keel_peers_forget(struct keel_peers *peers, int node);
 
-/* Send to the agent that holds a place, if one does. The packet needs only its type, numbers and blob. */
+/* Send to a member, or to whichever holds a place. The packet needs only its type, numbers and blob. */
+void keel_peers_send_to(struct keel_peers *peers, const struct keel_seat *seat, struct keel_packet packet);
 void keel_peers_send_to_place(struct keel_peers *peers, int place, struct keel_packet packet);
 
 /* Whether nothing listened when the node was last dialled; and how the master's address last failed. */
@@ -317,6 +324,12 @@ void keel_report_courier(struct keel_agent *agent, int status);
 void keel_report_start(struct keel_agent *agent, const struct keel_process *process);
 void keel_report_fatal(struct keel_agent *agent, enum keel_fault_kind kind, const int *world_ranks, int count,
                        const char *text);
+
+/* Takes over the note, which every member gets. reports.c says what it may hold. */
+void keel_report_note(struct keel_agent *agent, json_t *note);
+
+/* Act on a fault that the controller has found: replace this node's culprits, or renew the links. */
+void keel_report_halt(struct keel_agent *agent, const json_t *fault);
 void keel_report_end(struct keel_agent *agent, int status, int signal);
 
 /* As in "was killed by SIGKILL". */

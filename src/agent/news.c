@@ -32,11 +32,27 @@ static const char *text_in(const json_t *object, const char *key)
     return text ? text : "";
 }
 
+/* The innermost frames of the first culprit: Python's if there are any, as they are the user's own. */
+static void tell_stack(struct keel_agent *agent, const struct keel_item *news, json_t *event)
+{
+    enum { MOST_FRAMES = 8 };
+    void *first = json_object_iter(json_object_get(event, "stacks"));
+    json_t *stacks = json_object_iter_value(first), *frames = json_object_get(stacks, "python");
+    if (json_array_size(frames) == 0)
+        frames = json_object_get(stacks, "c");
+    for (size_t i = 0; i < KEEL_LESSER(json_array_size(frames), MOST_FRAMES); i++) {
+        const char *frame = json_string_value(json_array_get(frames, i));
+        say(agent, news, KEEL_INFO, "  rank %s %s %s", json_object_iter_key(first), i ? "from" : "is in",
+            frame ? frame : "?");
+    }
+}
+
 /* Takes over the fault. With no news, it is what this node alone has found. */
 static void tell_fault(struct keel_agent *agent, const struct keel_item *news, json_t *fault)
 {
     keel_events_write(agent->events, "fault", json_incref(fault));
     say(agent, news, KEEL_ERROR, "%s", text_in(fault, "message"));
+    tell_stack(agent, news, fault);
     if (agent->adoption)
         keel_adoption_on_fault(agent, text_in(fault, "message"));
     if (news && keel_cluster_leads(agent->cluster))
@@ -48,9 +64,18 @@ static void tell_note(struct keel_agent *agent, const struct keel_item *news)
 {
     json_t *note = json_loadb(keel_item_text(news), news->size, 0, NULL);
     json_t *fault = json_object_get(note, "fault"), *started = json_object_get(note, "started");
+    json_t *suspect = json_object_get(note, "suspect");
     bool foreign = news->origin != agent->member;
     if (fault)
         tell_fault(agent, news, json_incref(fault));
+    if (fault && agent->board && agent->board->epoch && !agent->ending &&
+        json_integer_value(json_object_get(note, "halt")) == agent->board->epoch)
+        keel_report_halt(agent, fault);
+    if (suspect) {
+        keel_events_write(agent->events, "suspect", json_incref(suspect));
+        say(agent, news, KEEL_WARNING, "%s", text_in(suspect, "message"));
+        tell_stack(agent, news, suspect);
+    }
     if (started && foreign)
         keel_events_write(agent->events, "started", json_incref(started));
     if (*text_in(note, "say") && foreign && !agent->ending)

@@ -130,15 +130,19 @@ void keel_peers_send(struct keel_peers *peers, int node, const struct keel_conta
     keel_link_send(route->link, parts, packet->blob ? 2 : 1);
 }
 
+void keel_peers_send_to(struct keel_peers *peers, const struct keel_seat *seat, struct keel_packet packet)
+{
+    packet.node = (int32_t)peers->agent->config->node_rank;
+    packet.from = peers->agent->member;
+    packet.to = seat->member;
+    keel_peers_send(peers, seat->node, &seat->contact, &packet);
+}
+
 void keel_peers_send_to_place(struct keel_peers *peers, int place, struct keel_packet packet)
 {
     const struct keel_seat *holder = keel_scene_holder(keel_agent_scene(peers->agent), place);
-    if (!holder)
-        return;
-    packet.node = (int32_t)peers->agent->config->node_rank;
-    packet.from = peers->agent->member;
-    packet.to = holder->member;
-    keel_peers_send(peers, holder->node, &holder->contact, &packet);
+    if (holder)
+        keel_peers_send_to(peers, holder, packet);
 }
 
 /* Few machines know by which of their addresses the others reach them, so each is told by its first link. */
@@ -153,17 +157,26 @@ static void learn_addresses(struct keel_peers *peers, struct keel_link *link, st
     peers->knows_address = true;
 }
 
+static void on_packet_for_agent(struct keel_agent *agent, const struct keel_packet *packet)
+{
+    if (packet->type == KEEL_PACKET_FENCE)
+        keel_meetings_on_packet(agent, packet);
+    else if (packet->type == KEEL_PACKET_AWAITED)
+        keel_on_asked_after(agent, packet);
+    else if (packet->type == KEEL_PACKET_ALARM)
+        keel_vigil_on_alarm(agent);
+    else if (packet->type == KEEL_PACKET_SURVEY || packet->type == KEEL_PACKET_STANDINGS)
+        keel_survey_on_packet(agent, packet);
+    else if (packet->type == KEEL_PACKET_LOOK || packet->type == KEEL_PACKET_STACK)
+        keel_stacks_on_packet(agent, packet);
+}
+
 static void dispatch(struct keel_agent *agent, const struct keel_packet *packet)
 {
-    if (packet->type == KEEL_PACKET_FENCE && packet->to == agent->member)
-        keel_meetings_on_packet(agent, packet);
-    else if (packet->type == KEEL_PACKET_AWAITED && packet->to == agent->member)
-        keel_on_asked_after(agent, packet);
-    else if ((packet->type == KEEL_PACKET_LOOK || packet->type == KEEL_PACKET_STACK) &&
-             packet->to == agent->member)
-        keel_stacks_on_packet(agent, packet);
-    else if (packet->type < KEEL_PACKET_FENCE)
+    if (packet->type < KEEL_PACKET_FENCE)
         keel_cluster_on_packet(agent->cluster, keel_now(), packet);
+    else if (packet->to == agent->member)
+        on_packet_for_agent(agent, packet);
     keel_membership_act(agent);
 }
 

@@ -42,14 +42,19 @@ json_t *keel_fault_of(const struct keel_agent *agent, enum keel_fault_kind kind,
                      hosts, "message", keel_json_text(message));
 }
 
-/* Takes over the note. It may have a `fault`, a `started` event, a line to `say`, a `verdict`, and
- * `disorder`. */
+/* Takes over the note. It may have a `fault`, `suspect` or `started` event, a line to `say`, a `verdict`,
+ * `disorder`, and the epoch in which to `halt` the fault's culprits. */
 static void report_with(struct keel_agent *agent, struct keel_item report, json_t *note)
 {
     char *text = json_dumps(note, JSON_COMPACT);
     json_decref(note);
     keel_report(agent, report, text, text ? strlen(text) : 0);
     free(text);
+}
+
+void keel_report_note(struct keel_agent *agent, json_t *note)
+{
+    report_with(agent, (struct keel_item){.kind = KEEL_ITEM_NOTE}, note);
 }
 
 static json_t *note_of_fault(const struct keel_agent *agent, enum keel_fault_kind kind, int rank,
@@ -80,7 +85,7 @@ void keel_report_start(struct keel_agent *agent, const struct keel_process *proc
     keel_log(KEEL_INFO, "rank %d is process %d", world_rank, (int)process->pid);
     keel_events_write(agent->events, "started", json_incref(fields));
     if (agent->peers && (board->world <= LARGEST_WORLD_TO_TELL_ALL || agent->course.together))
-        report_with(agent, (struct keel_item){.kind = KEEL_ITEM_NOTE}, json_pack("{s:O}", "started", fields));
+        keel_report_note(agent, json_pack("{s:O}", "started", fields));
     json_decref(fields);
 }
 
@@ -97,25 +102,48 @@ const char *keel_describe_status(char text[64], int status)
     return text;
 }
 
-/* `who` and `how` go between the rank's name and where it was. */
-static void report_failure(struct keel_agent *agent, int rank, int signal, const char *who, const char *how)
+static void report_dead(struct keel_agent *agent, int rank, int signal, json_t *note)
 {
     const struct keel_page *page = &agent->board->pages[rank];
     struct keel_event event = {.type = KEEL_EV_DIED,
                                .step = page->phase == KEEL_PHASE_RECOVERY ? KEEL_NO_STEP : page->step,
                                .after_loop = page->phase >= KEEL_PHASE_LEAVING,
                                .from_outside = signal == SIGKILL || signal == SIGTERM};
-    char message[500], where[200];
-    keel_page_describe(page, where, sizeof where);
-    snprintf(message, sizeof message, "rank %d %son %s %s%s%s", agent->board->first_rank + rank, who,
-             agent->host, how, *where ? " " : "", where);
     agent->ranks[rank].need = KEEL_RANK_DEAD;
     keel_hooks_check_health(agent);
     struct keel_item report = item_of(agent, rank, event);
-    json_t *note = note_of_fault(agent, signal ? KEEL_FAULT_KILLED : KEEL_FAULT_EXITED, rank, message);
     if (agent->adoption)
         keel_adoption_amend(agent, rank, signal, &report, note);
     report_with(agent, report, note);
+}
+
+/* `who` and `how` go between the rank's name and where it was. */
+static void report_failure(struct keel_agent *agent, int rank, int signal, const char *who, const char *how)
+{
+    char message[500], where[200];
+    keel_page_describe(&agent->board->pages[rank], where, sizeof where);
+    snprintf(message, sizeof message, "rank %d %son %s %s%s%s", agent->board->first_rank + rank, who,
+             agent->host, how, *where ? " " : "", where);
+    report_dead(agent, rank, signal,
+                note_of_fault(agent, signal ? KEEL_FAULT_KILLED : KEEL_FAULT_EXITED, rank, message));
+}
+
+void keel_report_halt(struct keel_agent *agent, const json_t *fault)
+{
+    const json_t *culprits = json_object_get(fault, "ranks");
+    const char *kind = json_string_value(json_object_get(fault, "kind"));
+    bool is_link = kind && strcmp(kind, keel_fault_kind_name(KEEL_FAULT_LINK)) == 0;
+    for (size_t i = 0; i < (is_link ? 1 : json_array_size(culprits)); i++) {
+        int rank = (int)json_integer_value(json_array_get(culprits, i)) - agent->board->first_rank;
+        if (rank < 0 || rank >= agent->size)
+            continue;
+        if (is_link) {
+            keel_report_event(agent, rank, (struct keel_event){.type = KEEL_EV_LINK_DOWN}, NULL);
+        } else if (agent->ranks[rank].process) {
+            keel_process_retire(agent, agent->ranks[rank].process);
+            report_dead(agent, rank, 0, json_object());
+        }
+    }
 }
 
 /* Ranks that were asked to stop in good order cannot, as one is missing. Those on other nodes wait for it
@@ -195,8 +223,7 @@ void keel_report_wedged(struct keel_agent *agent, int rank)
     keel_page_describe(&agent->board->pages[rank], where, sizeof where);
     snprintf(message, sizeof message, "rank %d on %s has not come to the recovery within %s: it is %s",
              agent->board->first_rank + rank, agent->host, patience, *where ? where : "starting");
-    report_with(agent, (struct keel_item){.kind = KEEL_ITEM_NOTE},
-                note_of_fault(agent, KEEL_FAULT_STUCK, rank, message));
+    keel_report_note(agent, note_of_fault(agent, KEEL_FAULT_STUCK, rank, message));
 }
 
 void keel_report_courier(struct keel_agent *agent, int status)

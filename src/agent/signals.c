@@ -18,6 +18,14 @@ static void suspend(struct keel_agent *agent)
         keel_ranks_signal(agent, SIGCONT);
 }
 
+/* One SIGCHLD may stand for several children. */
+static void on_child(struct keel_agent *agent, const struct signalfd_siginfo *info)
+{
+    keel_deaths_reap(agent, (pid_t)info->ssi_pid);
+    if (info->ssi_code == CLD_STOPPED || info->ssi_code == CLD_CONTINUED)
+        keel_vigil_on_job_control(agent);
+}
+
 void keel_signals_on_signal(evutil_socket_t fd, short what, void *context)
 {
     (void)what;
@@ -25,7 +33,7 @@ void keel_signals_on_signal(evutil_socket_t fd, short what, void *context)
     for (struct signalfd_siginfo info; read(fd, &info, sizeof info) == sizeof info;) {
         int signal = (int)info.ssi_signo;
         if (signal == SIGCHLD)
-            keel_deaths_reap(agent, (pid_t)info.ssi_pid);
+            on_child(agent, &info);
         else if (agent->adoption && (signal == SIGTSTP || signal == SIGUSR1 || signal == SIGUSR2))
             continue; /* The ranks have it from their launcher. */
         else if (signal == SIGTSTP)
@@ -47,7 +55,7 @@ int keel_signals_catch(struct keel_agent *agent, struct keel_error *err)
         sigaddset(&set, caught[i]);
     if (sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler == SIG_IGN)
         sigdelset(&set, SIGHUP); /* under nohup */
-    sigaction(SIGCHLD, &(struct sigaction){.sa_handler = SIG_DFL, .sa_flags = SA_NOCLDSTOP}, NULL);
+    sigaction(SIGCHLD, &(struct sigaction){.sa_handler = SIG_DFL}, NULL);
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     pthread_sigmask(SIG_BLOCK, &set, NULL);

@@ -17,3 +17,19 @@ void keel_survey(struct keel_agent *agent, keel_survey_done *done, void *context
 
 /* The same of one local rank, now. */
 struct keel_standing keel_standing_of(struct keel_agent *agent, int rank);
+
+/* What the agent remembers of a rank between two looks at it. */
+struct keel_sight {
+    uint64_t signature, changes;
+    int64_t still_ns;
+    bool stopped, waiting;
+    uint64_t step;
+    int64_t in_step_ns, step_ns;
+};
+
+/* Look at all local ranks. With `at_processes`, also at whether they are stopped, which costs more. */
+void keel_ranks_look(struct keel_agent *agent, bool at_processes);
+
+struct keel_packet;
+void keel_survey_on_packet(struct keel_agent *agent, const struct keel_packet *packet);
+void keel_surveys_cancel(struct keel_agent *agent);

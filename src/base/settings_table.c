@@ -128,8 +128,8 @@ const struct keel_setting keel_settings[] = {
      .help = "Name ranks that are stuck, stopped or cut off while the job runs, and replace them."},
     {.name = "connect-timeout", .offset = FIELD(connect_timeout_ns),
      .type = &keel_duration_type, .min = KEEL_MS, .max = 365 * DAY, .initial = "auto",
-     .help = "How long ranks wait for one that has not joined, or for a link that has never worked; auto is "
-             "stuck-after."},
+     .help = "How long ranks wait for one that has not joined or come to the loop, or for a link that has "
+             "never worked; auto is stuck-after, but at least 2m."},
     {.name = "connect-probe", .offset = FIELD(connect_probe_ns),
      .type = &keel_duration_type, .max = DAY, .initial = "20s",
      .help = "How long after connect-timeout Keel may go on looking for the cause. With 0 the job fails at "

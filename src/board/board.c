@@ -104,6 +104,7 @@ void keel_page_reset(struct keel_page *page)
     page->phase = KEEL_PHASE_STARTING;
     page->step = KEEL_NO_STEP;
     page->calls = 0;
+    page->wait.kind = KEEL_WAIT_NONE;
 }
 
 void keel_page_hold(struct keel_page *page)
@@ -118,7 +119,7 @@ void keel_page_release(struct keel_page *page)
 }
 
 /* The oldest call still in progress: the later ones only queue behind it. */
-static const struct keel_call *open_call(const struct keel_page *page)
+const struct keel_call *keel_page_open_call(const struct keel_page *page)
 {
     uint64_t end = page->calls;
     for (uint64_t number = end - KEEL_LESSER(end, KEEL_RECENT_CALLS); number < end; number++) {
@@ -131,7 +132,7 @@ static const struct keel_call *open_call(const struct keel_page *page)
 
 void keel_page_describe(const struct keel_page *page, char *text, size_t size)
 {
-    const struct keel_call *call = open_call(page);
+    const struct keel_call *call = keel_page_open_call(page);
     const char *inside = call ? ", inside " : "", *name = call ? keel_call_name(call->kind) : "";
     uint64_t step = page->step;
     switch (atomic_load(&page->phase)) {

@@ -72,11 +72,11 @@ struct keel_page {
 
     /* Written only by a wait that has gone on for a while, so a collective that flows pays nothing. */
     struct {
-        _Atomic int kind, awaited; /* of the last one; an enum keel_wait, and a world rank */
-        _Atomic int sleepers;
-        _Atomic int64_t looked_ns; /* when a wait last found nothing */
-        _Atomic uint64_t moves;    /* the engine's count of them, at that time */
+        _Atomic int kind, awaited; /* an enum keel_wait, and a world rank */
+        _Atomic bool for_world;    /* it is in a collective of all ranks */
+        _Atomic int64_t looked_ns; /* when it last found nothing */
         _Atomic int64_t pinged_ns; /* since when the awaited rank owes an answer on the data path, or 0 */
+        _Atomic uint64_t ended;    /* how many such waits have got somewhere */
     } wait;
 
     uint64_t calls; /* started so far; the newest is in recent[(calls - 1) % KEEL_RECENT_CALLS] */
@@ -173,6 +173,9 @@ void keel_page_reset(struct keel_page *page);
 /* Take the page's life mutex, whoever died with it. */
 void keel_page_hold(struct keel_page *page);
 void keel_page_release(struct keel_page *page);
+
+/* The call that it is in, or NULL. */
+const struct keel_call *keel_page_open_call(const struct keel_page *page);
 
 /* Where the rank is, as in "in step 17, inside all-reduce". Empty if it never joined. */
 void keel_page_describe(const struct keel_page *page, char *text, size_t size);

@@ -166,8 +166,11 @@ bool keel_engine_progress(struct keel_engine *engine)
         keel_post_stop(engine->post, &why); /* which frees the callers' buffers */
     for (struct keel_lane **link = &engine->busy, *lane; (lane = *link);) {
         /* If a mismatch is what ends the job, each rank is to see that, and not just the end. */
-        if (!interrupted || engine->board->ending)
-            moved |= lane->advance(lane);
+        bool advanced = (!interrupted || engine->board->ending) && lane->advance(lane);
+        moved |= advanced;
+        /* Across nodes any traffic counts as moving, so such a lane says itself when it has got somewhere. */
+        if (engine->showing && (interrupted || (advanced && !lane->spans)))
+            keel_engine_hide_wait(engine);
         if (interrupted)
             keel_lane_fail_requests(lane, &why);
         if (lane->head) {

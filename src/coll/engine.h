@@ -60,8 +60,8 @@ int keel_engine_check(struct keel_engine *engine, struct keel_error *err);
 
 /* Wait for a change on the board: `done` is asked at first and after every ring of this rank's bell.
  * Advances operations meanwhile, fails as one would, and gives KEEL_PENDING at the deadline. */
-int keel_engine_await(struct keel_engine *engine, bool (*done)(void *context), void *context,
-                      int64_t deadline, struct keel_error *err);
+int keel_engine_await(struct keel_engine *engine, enum keel_wait kind, bool (*done)(void *context),
+                      void *context, int64_t deadline, struct keel_error *err);
 
 /* Groups of the same ranks are told apart by `ordinal`, and else by the order of their first use.
  * `capacity` is the size of a staging slot. */

@@ -18,7 +18,7 @@
 enum finding { UNKNOWN, ASKED, CALLING, CLOSED, LEAVING };
 
 struct notice {
-    enum { QUESTION, ANSWER, MISSED } kind;
+    enum { QUESTION, ANSWER, MISSED, PING, PONG } kind;
     enum keel_call_kind call; /* that the asker waits in */
     uint32_t stamp;
     int32_t member; /* the group ranks of the asked, and of the asker */
@@ -70,11 +70,20 @@ void keel_engine_attend(struct keel_engine *engine)
             keel_post_notify(engine->post, sender, &notice, sizeof notice);
         } else if (notice.kind == ANSWER) {
             take_answer(engine, &notice);
+        } else if (notice.kind == PING) {
+            keel_post_notify(engine->post, sender, &(struct notice){.kind = PONG}, sizeof notice);
+        } else if (notice.kind == PONG) {
+            keel_engine_on_pong(engine, sender);
         } else if (engine->page->phase == KEEL_PHASE_LEAVING) {
             engine->page->missed = true;
             keel_engine_ring(engine, engine->rank);
         }
     }
+}
+
+void keel_engine_ping(struct keel_engine *engine, int peer)
+{
+    keel_post_notify(engine->post, peer, &(struct notice){.kind = PING}, sizeof(struct notice));
 }
 
 static void ask(struct keel_lane *lane, int member, uint32_t stamp)
@@ -194,6 +203,8 @@ bool keel_lane_note(struct keel_lane *lane, bool moved)
     if (moved) {
         free(lane->inquiry.findings);
         lane->inquiry = (struct keel_inquiry){0};
+        if (lane->engine->showing)
+            keel_engine_hide_wait(lane->engine);
         /* No peer rings for another thread that sleeps in this lane. */
         if (lane->engine->sleepers > 0)
             keel_engine_ring(lane->engine, lane->engine->rank);

@@ -44,6 +44,11 @@ struct keel_engine {
     uint32_t open_stamp; /* of a step that was begun and not closed, or KEEL_STAMP_BETWEEN */
     struct keel_group *groups;
     struct keel_lane *busy;
+    bool showing; /* a wait, on the page */
+    struct {
+        int peer;
+        int64_t due_ns; /* KEEL_NEVER while one is unanswered */
+    } ping;
     /* In a job of several nodes only: */
     struct keel_post *post;
     struct keel_namesake *namesakes;
@@ -134,6 +139,12 @@ static inline uint32_t keel_watched_stamp(const struct keel_request *request)
     return request->label.stamp == KEEL_STAMP_EPILOGUE ? request->engine->open_stamp : request->label.stamp;
 }
 
+/* showing.c. A wait has found nothing; `request` is NULL unless it waits for a peer. */
+void keel_engine_show_wait(struct keel_engine *engine, enum keel_wait kind,
+                           const struct keel_request *request);
+void keel_engine_hide_wait(struct keel_engine *engine);
+void keel_engine_on_pong(struct keel_engine *engine, int sender);
+
 /* wait.c. Unlocks the engine while it pauses. Returns whether the request has ended. */
 bool keel_request_await(struct keel_request *request, int64_t deadline, const _Atomic bool *give_up);
 
@@ -166,6 +177,7 @@ void keel_engine_forget_names(struct keel_engine *engine);
 
 /* inquiry.c. Attending answers the peers' questions. Inquiring asks them, after a look that found nothing. */
 void keel_engine_attend(struct keel_engine *engine);
+void keel_engine_ping(struct keel_engine *engine, int peer);
 void keel_engine_inquire(struct keel_engine *engine, const struct keel_lane *waited_in);
 bool keel_inquiry_found_calling(const struct keel_lane *lane, int member);
 

@@ -125,6 +125,8 @@ static bool progress_watching(struct keel_request *request)
     bool moved = request->lane->spans ? keel_engine_progress(engine) : progress_watching_page(request);
     if (engine->post && request->status == KEEL_PENDING)
         keel_engine_inquire(engine, request->lane);
+    if (!moved && request->status == KEEL_PENDING)
+        keel_engine_show_wait(engine, KEEL_WAIT_PEER, request);
     return moved;
 }
 
@@ -160,8 +162,8 @@ void keel_engine_close_stamp(struct keel_engine *engine)
     pthread_mutex_unlock(&engine->lock);
 }
 
-int keel_engine_await(struct keel_engine *engine, bool (*done)(void *context), void *context,
-                      int64_t deadline, struct keel_error *err)
+int keel_engine_await(struct keel_engine *engine, enum keel_wait kind, bool (*done)(void *context),
+                      void *context, int64_t deadline, struct keel_error *err)
 {
     for (;;) {
         uint32_t ticket = keel_bell_arm(&engine->page->bell);
@@ -170,9 +172,14 @@ int keel_engine_await(struct keel_engine *engine, bool (*done)(void *context), v
             keel_engine_attend(engine);
         keel_engine_progress(engine);
         int64_t longest = longest_sleep(engine);
-        pthread_mutex_unlock(&engine->lock);
         int rc = keel_engine_check(engine, err);
-        if (rc != KEEL_OK || done(context))
+        bool over = rc != KEEL_OK || done(context);
+        if (!over)
+            keel_engine_show_wait(engine, kind, NULL);
+        else if (engine->showing)
+            keel_engine_hide_wait(engine);
+        pthread_mutex_unlock(&engine->lock);
+        if (over)
             return rc;
         int64_t left = deadline - keel_now();
         if (left <= 0)

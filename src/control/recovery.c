@@ -438,10 +438,10 @@ static void dispatch(struct keel_recovery *r, const struct keel_event *ev, struc
         break;
     case KEEL_EV_LINK_DOWN:
         act->blame = true;
-        if (r->policy.recover)
+        if (r->policy.recover && worth_recovering(r, true))
             recover(r, ev->rank, ev->now_ns, act);
         else
-            conclude(r, KEEL_NO_RECOVERY, ev->rank, act);
+            conclude(r, r->policy.recover ? KEEL_UNPROTECTED : KEEL_NO_RECOVERY, ev->rank, act);
         break;
     case KEEL_EV_LOST:
         on_loss(r, ev, act);

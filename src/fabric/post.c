@@ -126,6 +126,11 @@ int keel_post_progress(struct keel_post *post, bool *moved, struct keel_error *e
     return keel_error_copy(err, &why);
 }
 
+bool keel_post_has_met(const struct keel_post *post)
+{
+    return post->meeting.table != NULL;
+}
+
 int64_t keel_post_rest(struct keel_post *post)
 {
     return keel_net_rest(post->meeting.net);

@@ -36,6 +36,8 @@ void keel_post_stop(struct keel_post *post, const struct keel_error *why);
  * Post only after KEEL_OK. Sets *moved if bytes have. */
 int keel_post_progress(struct keel_post *post, bool *moved, struct keel_error *err);
 
+bool keel_post_has_met(const struct keel_post *post);
+
 /* As keel_net_rest. */
 int64_t keel_post_rest(struct keel_post *post);
 

@@ -118,7 +118,8 @@ int keel_binding_store_await(struct keel_job *job, uint32_t *seen, int timeout_m
     /* A replacement has no part in any epoch until it reaches the loop. */
     if (job->record && job->prologue == KEEL_PROLOGUE_REPLAY)
         keel_job_enter(job, job->board->epoch);
-    int rc = keel_engine_await(job->engine, store_changed, &watch, keel_now() + timeout_ms * KEEL_MS, err);
+    int rc = keel_engine_await(job->engine, KEEL_WAIT_STORE, store_changed, &watch,
+                               keel_now() + timeout_ms * KEEL_MS, err);
     if (rc == KEEL_EPEER && job->record)
         return KEEL_PENDING;
     if (rc == KEEL_OK)

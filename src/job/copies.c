@@ -23,8 +23,9 @@ static bool is_copied(void *context)
 
 int keel_job_await_copy(struct keel_job *job, struct keel_error *err)
 {
-    return job->loop.copying ? keel_engine_await(job->engine, is_copied, job->page, KEEL_NEVER, err)
-                             : KEEL_OK;
+    return job->loop.copying
+               ? keel_engine_await(job->engine, KEEL_WAIT_COURIER, is_copied, job->page, KEEL_NEVER, err)
+               : KEEL_OK;
 }
 
 int keel_job_await_all_copies(struct keel_job *job, struct keel_error *err)

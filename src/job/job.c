@@ -259,7 +259,7 @@ int keel_job_await_end(struct keel_job *job, struct keel_error *err)
     int rc;
     do {
         keel_engine_enter(job->engine, job->board->epoch);
-        rc = keel_engine_await(job->engine, never, NULL, KEEL_NEVER, err);
+        rc = keel_engine_await(job->engine, KEEL_WAIT_NONE, never, NULL, KEEL_NEVER, err);
     } while (rc == KEEL_EPEER);
     return rc;
 }

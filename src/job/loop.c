@@ -162,7 +162,7 @@ static int await_decision(struct keel_job *job, struct keel_resume *resume, stru
     ready.header.ready.drifted = job->loop.record.drifted;
     job->loop.record.drifted = false;
     keel_client_tell(job->client, &ready);
-    int rc = keel_engine_await(job->engine, is_resumed, job, KEEL_NEVER, err);
+    int rc = keel_engine_await(job->engine, KEEL_WAIT_LOOP, is_resumed, job, KEEL_NEVER, err);
     /* No later decision can have replaced this one, as it would need this rank to be ready again. */
     *resume = job->client ? (struct keel_resume){.generation = job->board->resume_generation,
                                                  .frontier = job->board->resume_frontier}

@@ -12,20 +12,31 @@ enum keel_presence {
     KEEL_EXITED, /* with status 0 */
 };
 
+enum keel_reach {
+    KEEL_REACHED, /* or on the same node */
+    KEEL_ASKED,
+    KEEL_UNREACHED,
+};
+
 struct keel_standing {
     uint8_t presence;
     uint8_t phase;     /* enum keel_phase */
     uint8_t wait;      /* enum keel_wait */
+    uint8_t for_world; /* it waits in a collective of all ranks */
+    uint8_t reach;     /* of the awaited rank, on the data path */
     uint8_t in_call;   /* `call` is in progress; else it is the last one, if `calls` is not 0 */
     uint8_t unmet;     /* it has yet to give its address in this epoch */
-    uint8_t unreached; /* the awaited rank has not answered on the data path */
     uint8_t overdue;   /* its section has outlasted its timeout */
     uint32_t epoch;
     int32_t node, pid; /* the node is a --node-rank */
     int32_t awaited;   /* a world rank, in KEEL_WAIT_PEER */
     uint64_t step, calls;
     struct keel_call call;
-    int64_t still_ns; /* since it last got anywhere; if stopped, since then */
+    uint64_t changes; /* how often it has been seen to get somewhere, to stop or to begin a wait */
+    int64_t still_ns; /* since the last of those */
     int64_t step_ns;  /* what a step usually takes, or 0 */
     char section[64]; /* the long work that it has declared, or "" */
 };
+
+/* Append where the rank is, as in "in step 17, outside any collective". */
+void keel_standing_describe(const struct keel_standing *standing, char *text, size_t size);

@@ -115,9 +115,10 @@ void keel_message_clear(struct keel_message *message)
 const char *keel_fault_kind_name(enum keel_fault_kind kind)
 {
     static const char *const names[] = {
-        [KEEL_FAULT_KILLED] = "killed",     [KEEL_FAULT_EXITED] = "exited", [KEEL_FAULT_STUCK] = "stuck",
-        [KEEL_FAULT_MISMATCH] = "mismatch", [KEEL_FAULT_MEMORY] = "memory", [KEEL_FAULT_LINK] = "link",
-        [KEEL_FAULT_NODE] = "node",
+        [KEEL_FAULT_KILLED] = "killed",     [KEEL_FAULT_EXITED] = "exited",   [KEEL_FAULT_STUCK] = "stuck",
+        [KEEL_FAULT_MISMATCH] = "mismatch", [KEEL_FAULT_MEMORY] = "memory",   [KEEL_FAULT_LINK] = "link",
+        [KEEL_FAULT_NODE] = "node",         [KEEL_FAULT_STOPPED] = "stopped", [KEEL_FAULT_ABSENT] = "absent",
+        [KEEL_FAULT_SLOW] = "slow",
     };
     return names[kind];
 }

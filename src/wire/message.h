@@ -58,6 +58,9 @@ enum keel_fault_kind {
     KEEL_FAULT_MEMORY,
     KEEL_FAULT_LINK, /* as a fatal kind: the data path cannot be set up */
     KEEL_FAULT_NODE,
+    KEEL_FAULT_STOPPED,
+    KEEL_FAULT_ABSENT,
+    KEEL_FAULT_SLOW,
 };
 
 /* What a process does with the collectives that it calls before the loop. */

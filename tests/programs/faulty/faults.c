@@ -45,6 +45,8 @@ static void perform(const char *act, const char *place, uint64_t step)
         abort();
     if (strcmp(act, "fail") == 0 || strcmp(act, "quit") == 0)
         _exit(strcmp(act, "fail") == 0 ? 3 : 0);
+    if (strcmp(act, "freeze") == 0)
+        raise(SIGSTOP);
     while (strcmp(act, "hang") == 0)
         pause();
     while (strcmp(act, "wait") == 0 && access("go", F_OK) != 0)

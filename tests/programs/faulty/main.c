@@ -112,6 +112,9 @@ static bool train(uint64_t step)
         keel_stop(job);
     if (is(act, "break"))
         return false;
+    /* Ranks 1 and 2 each wait for a message that the other never sends. */
+    if (is(act, "cycle") && check(keel_recv(world, &unprotected, 1, KEEL_UINT32, 3 - rank, 9, NULL, &err)))
+        return true;
     if (rank == 0)
         printf("step %" PRIu64 "%s\n", step, keel_step_repeated(job) ? " repeated" : "");
     compute(step);

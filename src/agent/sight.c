@@ -1,0 +1,134 @@
+/* Looking at this node's ranks from outside: their pages, and their processes. */
+#include "agent/internal.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <xxhash.h>
+
+/* A longer gap between two looks is the agent's own pause, in which the ranks may have been paused too. */
+#define LONGEST_GAP (500 * KEEL_MS)
+/* A rank that sleeps in a wait looks again every 200 ms, if it gets a processor. */
+#define TIME_TO_LOOK_AGAIN (600 * KEEL_MS)
+#define TIME_TO_PONG (500 * KEEL_MS)
+
+static bool is_stopped(pid_t pid)
+{
+    char path[40], text[128];
+    snprintf(path, sizeof path, "/proc/%d/stat", (int)pid);
+    FILE *file = pid > 0 ? fopen(path, "re") : NULL;
+    size_t size = file ? fread(text, 1, sizeof text - 1, file) : 0;
+    if (file)
+        fclose(file);
+    text[size] = '\0';
+    const char *name_end = strrchr(text, ')');
+    return name_end && strncmp(name_end, ") T", 3) == 0;
+}
+
+/* Below a wrapper script, the process that has joined is the one that matters. */
+static pid_t pid_of(const struct keel_process *process)
+{
+    return !process ? 0 : process->connection ? process->connection->pid : process->pid;
+}
+
+/* A program may give up a wait at a deadline of its own, and go on to other things. */
+static bool is_waiting(const struct keel_page *page, const struct keel_sight *sight, int64_t now)
+{
+    int64_t patience_ns = KEEL_GREATER(TIME_TO_LOOK_AGAIN, sight->waiting ? sight->still_ns / 2 : 0);
+    return page->wait.kind != KEEL_WAIT_NONE && now - page->wait.looked_ns < patience_ns;
+}
+
+static bool is_overdue(const struct keel_page *page, int64_t now)
+{
+    return page->section[0] && page->busy_until_ns < now;
+}
+
+static void time_steps(struct keel_sight *sight, uint64_t step, int64_t passed_ns)
+{
+    sight->in_step_ns += passed_ns;
+    if (step == sight->step)
+        return;
+    if (step != KEEL_NO_STEP && step > sight->step) {
+        int64_t took_ns = sight->in_step_ns / (int64_t)KEEL_LESSER(step - sight->step, INT32_MAX);
+        sight->step_ns = sight->step_ns ? sight->step_ns + (took_ns - sight->step_ns) / 4 : took_ns;
+    }
+    sight->step = step;
+    sight->in_step_ns = 0;
+}
+
+static void look(struct keel_agent *agent, int rank, int64_t now, int64_t passed_ns, bool at_process)
+{
+    const struct keel_page *page = &agent->board->pages[rank];
+    const struct keel_process *process = agent->ranks[rank].process;
+    struct keel_sight *sight = &agent->ranks[rank].sight;
+    if (at_process || sight->stopped)
+        sight->stopped = is_stopped(pid_of(process));
+    sight->waiting = process && !sight->stopped && is_waiting(page, sight, now);
+    uint64_t state[] = {process ? (uint64_t)process->id : 0,
+                        sight->stopped | sight->waiting << 1 | is_overdue(page, now) << 2,
+                        (uint64_t)page->phase,
+                        page->step,
+                        page->calls,
+                        page->wait.ended,
+                        (uint64_t)page->busy_until_ns};
+    uint64_t signature = XXH3_64bits(state, sizeof state);
+    sight->changes += signature != sight->signature;
+    sight->still_ns = signature == sight->signature ? sight->still_ns + passed_ns : 0;
+    sight->signature = signature;
+    time_steps(sight, page->step, passed_ns);
+}
+
+void keel_ranks_look(struct keel_agent *agent, bool at_processes)
+{
+    int64_t now = keel_now(), passed_ns = KEEL_LESSER(now - agent->looked_ns, LONGEST_GAP);
+    agent->looked_ns = now;
+    for (int rank = 0; rank < agent->size; rank++)
+        look(agent, rank, now, passed_ns, at_processes);
+}
+
+static enum keel_presence presence_of(const struct keel_agent *agent, int rank)
+{
+    if (!pid_of(agent->ranks[rank].process))
+        return agent->board->pages[rank].exited ? KEEL_EXITED : KEEL_NO_PROCESS;
+    return agent->ranks[rank].sight.stopped ? KEEL_STOPPED : KEEL_ALIVE;
+}
+
+static enum keel_reach reach_of(const struct keel_page *page, const struct keel_sight *sight)
+{
+    int64_t pinged_ns = page->wait.pinged_ns;
+    if (!pinged_ns)
+        return KEEL_REACHED;
+    return page->wait.looked_ns - pinged_ns <
+                   KEEL_GREATER(TIME_TO_PONG, KEEL_LESSER(sight->still_ns / 2, 5 * KEEL_SECOND))
+               ? KEEL_ASKED
+               : KEEL_UNREACHED;
+}
+
+struct keel_standing keel_standing_of(struct keel_agent *agent, int rank)
+{
+    const struct keel_page *page = &agent->board->pages[rank];
+    const struct keel_sight *sight = &agent->ranks[rank].sight;
+    const struct keel_address *addresses = agent->meetings[KEEL_PARTY_RANKS].own;
+    const struct keel_call *call = keel_page_open_call(page);
+    struct keel_standing standing = {
+        .presence = presence_of(agent, rank),
+        .phase = (uint8_t)page->phase,
+        .wait = sight->waiting ? (uint8_t)page->wait.kind : KEEL_WAIT_NONE,
+        .for_world = page->wait.for_world,
+        .reach = reach_of(page, sight),
+        .in_call = call != NULL,
+        .unmet = addresses && !addresses[rank].size && !page->exited,
+        .overdue = is_overdue(page, keel_now()),
+        .epoch = agent->board->epoch,
+        .node = (int32_t)agent->config->node_rank,
+        .pid = pid_of(agent->ranks[rank].process),
+        .awaited = page->wait.awaited,
+        .step = page->step,
+        .calls = page->calls,
+        .call = call ? *call : page->recent[(page->calls - 1) % KEEL_RECENT_CALLS].call,
+        .changes = sight->changes,
+        .still_ns = sight->still_ns,
+        .step_ns = sight->step_ns,
+    };
+    memcpy(standing.section, page->section, sizeof standing.section - 1);
+    return standing;
+}

@@ -1,0 +1,234 @@
+/* The tests run from the firmest grounds to the weakest. A stall counts from when both the waiter and the
+ * culprit last got anywhere, so a rank that has just been let go is not blamed for the wait before that. */
+#include "watch/stall.h"
+
+#include <string.h>
+
+#include "base/clock.h"
+
+/* The limits are for the program. A courier has to start, and to copy, whatever they are. */
+#define TIME_TO_COPY (10 * KEEL_SECOND)
+
+struct inquest {
+    const struct keel_standing *ranks;
+    struct keel_part *parts;
+    int world;
+    struct keel_limits limits;
+    struct keel_stall stall;
+};
+
+/* A rank that has only just begun to wait is still on its way. */
+static bool is_waiter(const struct inquest *in, int rank)
+{
+    const struct keel_standing *standing = &in->ranks[rank];
+    return standing->presence == KEEL_ALIVE && standing->wait &&
+           standing->still_ns >= KEEL_LESSER(in->limits.suspect_ns / 4, KEEL_SECOND);
+}
+
+/* -1 unless it waits for one rank. */
+static int awaited_by(const struct inquest *in, int rank)
+{
+    int awaited = in->ranks[rank].awaited;
+    return is_waiter(in, rank) && in->ranks[rank].wait == KEEL_WAIT_PEER && awaited >= 0 &&
+                   awaited < in->world
+               ? awaited
+               : -1;
+}
+
+/* The first culprit describes the stall, unless a later one is the first past its limit. */
+static void accuse(struct inquest *in, int rank, enum keel_stall_kind kind, int64_t for_ns, bool setting_up)
+{
+    struct keel_stall *stall = &in->stall;
+    int64_t limit_ns = setting_up ? in->limits.connect_ns : in->limits.stuck_ns;
+    bool is_fault = for_ns >= limit_ns;
+    in->parts[rank].near_limit |= for_ns >= limit_ns / 2;
+    if (!is_fault && for_ns < (kind == KEEL_STALL_STOPPED ? 0 : in->limits.suspect_ns))
+        return;
+    if (!stall->kind || (is_fault && !stall->is_fault))
+        *stall = (struct keel_stall){kind, is_fault, setting_up, for_ns, stall->waiters, -1};
+    in->parts[rank].guilty = true;
+}
+
+/* Only time in which another rank ran counts, so a suspended job may be resumed rank by rank. */
+static bool find_stopped(struct inquest *in)
+{
+    int64_t ran_ns = -1;
+    bool any = false;
+    for (int rank = 0; rank < in->world; rank++)
+        if (in->ranks[rank].presence == KEEL_ALIVE)
+            ran_ns = KEEL_GREATER(ran_ns, in->ranks[rank].still_ns);
+    for (int rank = 0; rank < in->world; rank++) {
+        const struct keel_standing *standing = &in->ranks[rank];
+        any |= standing->presence == KEEL_STOPPED;
+        if (standing->presence == KEEL_STOPPED && ran_ns >= 0 && standing->still_ns >= KEEL_TIME_TO_SUSPEND)
+            accuse(in, rank, KEEL_STALL_STOPPED, KEEL_LESSER(standing->still_ns, ran_ns), false);
+    }
+    return any;
+}
+
+static void hold(struct inquest *in, int rank, int64_t waited_ns)
+{
+    in->parts[rank].held_ns = KEEL_GREATER(in->parts[rank].held_ns, waited_ns);
+}
+
+static void follow_waits(struct inquest *in)
+{
+    int64_t longest[KEEL_WAIT_COURIER + 1] = {0}, for_world_ns = 0;
+    bool any_unjoined = false;
+    for (int rank = 0; rank < in->world; rank++) {
+        const struct keel_standing *standing = &in->ranks[rank];
+        int awaited = awaited_by(in, rank);
+        any_unjoined |= standing->presence == KEEL_ALIVE && standing->phase == KEEL_PHASE_STARTING;
+        if (!is_waiter(in, rank) || standing->wait > KEEL_WAIT_COURIER)
+            continue;
+        in->stall.waiters++;
+        longest[standing->wait] = KEEL_GREATER(longest[standing->wait], standing->still_ns);
+        if (awaited >= 0) {
+            hold(in, awaited, standing->still_ns);
+            in->parts[awaited].awaited = true;
+        }
+        /* No collective ends before all have called it. So if one has not, any that is in no call has not. */
+        if (awaited >= 0 && standing->for_world && in->ranks[awaited].presence == KEEL_ALIVE &&
+            !in->ranks[awaited].in_call)
+            for_world_ns = KEEL_GREATER(for_world_ns, standing->still_ns);
+    }
+    for (int rank = 0; rank < in->world; rank++) {
+        const struct keel_standing *standing = &in->ranks[rank];
+        hold(in, rank, standing->in_call ? 0 : for_world_ns);
+        in->parts[rank].awaited |= !standing->in_call && for_world_ns;
+        hold(in, rank, standing->unmet || !standing->presence ? longest[KEEL_WAIT_ADDRESSES] : 0);
+        hold(in, rank, standing->wait != KEEL_WAIT_LOOP ? longest[KEEL_WAIT_LOOP] : 0);
+        hold(in, rank,
+             !any_unjoined || standing->phase == KEEL_PHASE_STARTING ? longest[KEEL_WAIT_STORE] : 0);
+    }
+}
+
+/* A rank that others wait for and that does not wait explains the stall, whether or not it is to blame. */
+static bool find_chain_ends(struct inquest *in)
+{
+    bool explained = false;
+    for (int rank = 0; rank < in->world; rank++) {
+        const struct keel_standing *standing = &in->ranks[rank];
+        bool absent = standing->phase == KEEL_PHASE_STARTING;
+        bool starting = absent || (standing->phase == KEEL_PHASE_PROLOGUE && !in->parts[rank].awaited);
+        if (!in->parts[rank].held_ns || is_waiter(in, rank))
+            continue;
+        explained = true;
+        if (standing->presence == KEEL_ALIVE && (!standing->section[0] || standing->overdue))
+            accuse(in, rank, absent ? KEEL_STALL_ABSENT : KEEL_STALL_STUCK,
+                   KEEL_LESSER(in->parts[rank].held_ns, standing->still_ns), starting);
+    }
+    return explained;
+}
+
+/* Returns true also while a ping is too young to tell. */
+static bool find_links(struct inquest *in)
+{
+    bool in_doubt = false;
+    for (int rank = 0; rank < in->world; rank++) {
+        const struct keel_standing *standing = &in->ranks[rank];
+        int peer = awaited_by(in, rank);
+        if (peer < 0 || standing->reach == KEEL_REACHED)
+            continue;
+        in_doubt = true;
+        int64_t for_ns = KEEL_LESSER(standing->still_ns, in->ranks[peer].still_ns);
+        for (int end = 0; end < 2 && standing->reach == KEEL_UNREACHED; end++)
+            accuse(in, end ? peer : rank, KEEL_STALL_LINK, for_ns, standing->calls <= 1);
+    }
+    return in_doubt;
+}
+
+static void accuse_cycle(struct inquest *in, int start)
+{
+    int64_t for_ns = KEEL_NEVER;
+    int rank = start;
+    do
+        for_ns = KEEL_LESSER(for_ns, in->ranks[rank].still_ns);
+    while ((rank = awaited_by(in, rank)) != start);
+    do
+        accuse(in, rank, KEEL_STALL_CYCLE, for_ns, false);
+    while ((rank = awaited_by(in, rank)) != start);
+}
+
+static bool find_cycles(struct inquest *in)
+{
+    bool found = false;
+    for (int start = 0; start < in->world; start++) {
+        int rank = start;
+        for (; rank >= 0 && !in->parts[rank].visit; rank = awaited_by(in, rank))
+            in->parts[rank].visit = start + 1;
+        if (rank >= 0 && in->parts[rank].visit == start + 1) {
+            accuse_cycle(in, rank);
+            found = true;
+        }
+    }
+    return found;
+}
+
+static int first_of_next_node(const struct inquest *in, int rank)
+{
+    int next = rank;
+    do
+        next = (next + 1) % in->world;
+    while (next != rank && in->ranks[next].node == in->ranks[rank].node);
+    return next;
+}
+
+static bool find_couriers(struct inquest *in)
+{
+    bool found = false;
+    for (int rank = 0; rank < in->world; rank++) {
+        if (!is_waiter(in, rank) || in->ranks[rank].wait != KEEL_WAIT_COURIER)
+            continue;
+        for (int end = 0; end < 2; end++)
+            accuse(in, end ? first_of_next_node(in, rank) : rank, KEEL_STALL_COURIER,
+                   in->ranks[rank].still_ns - TIME_TO_COPY, false);
+        found = true;
+    }
+    return found;
+}
+
+static void find_unexplained(struct inquest *in)
+{
+    for (int rank = 0; rank < in->world; rank++)
+        if (is_waiter(in, rank) && in->ranks[rank].wait == KEEL_WAIT_ADDRESSES)
+            accuse(in, rank, KEEL_STALL_UNEXPLAINED, in->ranks[rank].still_ns, true);
+}
+
+static bool shows_the_stall(const struct inquest *in, int rank)
+{
+    int awaited = awaited_by(in, rank);
+    if (in->stall.kind == KEEL_STALL_COURIER)
+        return in->parts[rank].guilty && in->ranks[rank].wait == KEEL_WAIT_COURIER;
+    return awaited >= 0 && in->parts[awaited].guilty &&
+           (in->stall.kind != KEEL_STALL_LINK || in->ranks[rank].reach == KEEL_UNREACHED);
+}
+
+static int find_witness(const struct inquest *in)
+{
+    int any = -1;
+    for (int rank = in->world - 1; rank >= 0; rank--)
+        any = is_waiter(in, rank) ? rank : any;
+    for (int rank = 0; rank < in->world; rank++)
+        if (shows_the_stall(in, rank))
+            return rank;
+    return any;
+}
+
+struct keel_stall keel_find_stall(const struct keel_standing *ranks, int world, struct keel_limits limits,
+                                  struct keel_part *parts)
+{
+    struct inquest in = {ranks, parts, world, limits, {0}};
+    memset(parts, 0, (size_t)world * sizeof *parts);
+    follow_waits(&in);
+    if (!find_stopped(&in) && !find_chain_ends(&in) && !find_links(&in) && !find_cycles(&in) &&
+        !find_couriers(&in))
+        find_unexplained(&in);
+    /* A fault replaces all whom it names. Any that were left out for a moment's difference would hold up the
+     * recovery for as long again. */
+    for (struct keel_part *part = parts; part < parts + world; part++)
+        part->guilty =
+            in.stall.kind != KEEL_STALL_UNEXPLAINED && (in.stall.is_fault ? part->near_limit : part->guilty);
+    in.stall.witness = find_witness(&in);
+    return in.stall;
+}

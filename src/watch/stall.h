@@ -1,0 +1,45 @@
+/* Who holds up a running job, given how every rank stands. Pure: no clock, no allocation, no state.
+ * blame.h answers the same question from logs, where much is unknown. */
+#pragma once
+
+#include "watch/standing.h"
+
+struct keel_limits {
+    int64_t suspect_ns, stuck_ns;
+    int64_t connect_ns; /* in place of stuck_ns, while ranks start and have yet to reach each other */
+};
+
+enum keel_stall_kind {
+    KEEL_STALL_NONE,
+    KEEL_STALL_STOPPED,
+    KEEL_STALL_ABSENT, /* has not joined */
+    KEEL_STALL_STUCK,
+    KEEL_STALL_CYCLE,
+    KEEL_STALL_LINK,
+    KEEL_STALL_COURIER,     /* the culprits' snapshots do not get to the buddy */
+    KEEL_STALL_UNEXPLAINED, /* ranks wait, and no culprit can be found */
+};
+
+struct keel_stall {
+    enum keel_stall_kind kind;
+    bool is_fault; /* else a suspicion */
+    bool setting_up;
+    int64_t for_ns;
+    int waiters;
+    int witness; /* a rank that waits, for the first culprit if any does; or -1 */
+};
+
+/* What a rank is to the stall. */
+struct keel_part {
+    bool guilty, near_limit;
+    bool awaited;    /* in a collective, send or receive */
+    int64_t held_ns; /* the longest that another has waited for it */
+    int visit;
+};
+
+/* How long a stopped rank may be the first of a whole job that is being suspended. */
+#define KEEL_TIME_TO_SUSPEND (INT64_C(30) * 1000 * 1000)
+
+/* `parts` has room for all ranks. */
+struct keel_stall keel_find_stall(const struct keel_standing *ranks, int world, struct keel_limits limits,
+                                  struct keel_part *parts);
