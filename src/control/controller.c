@@ -292,6 +292,11 @@ static bool could_agree(const struct keel_cluster *c, enum keel_absence absence)
     return keel_tally_passes(&tally);
 }
 
+static bool is_over(const struct keel_controller *k)
+{
+    return k->agreed && keel_view_in(k->agreed)->ending.over;
+}
+
 static void strand(struct keel_cluster *c)
 {
     int lost = 0;
@@ -323,7 +328,8 @@ void keel_controller_tick(struct keel_cluster *c)
     doubt_itself(c);
     if (k->watchful)
         watch_peers(c);
-    if (k->watchful && !could_agree(c, KEEL_SILENT)) {
+    /* Those who know the end leave, and the rest have yet to be told. */
+    if (k->watchful && !is_over(k) && !could_agree(c, KEEL_SILENT)) {
         c->stranded_ns += c->options.tick_ns;
         strand(c);
         return;
@@ -392,7 +398,7 @@ void keel_controller_advance(struct keel_cluster *c)
         keel_steering_on_time(c);
     if (k->proposal)
         return;
-    if (k->agreed && keel_view_in(k->agreed)->ending.over) {
+    if (is_over(k)) {
         if (all_know_the_end(c))
             keel_exit_quietly(c, k->draft.head.ending.status);
         return;

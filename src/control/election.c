@@ -42,6 +42,7 @@ static void count(struct keel_cluster *c)
     struct keel_campaign *campaign = c->campaign;
     campaign->tally = keel_tally_of(keel_scene_in(c, campaign->view), !campaign->agreed);
     campaign->possible = campaign->conceivable = campaign->tally;
+    campaign->conceivable.joint = false; /* A voter may yet know that the view is agreed. */
     campaign->recount = false;
     for (int node = 0; node < c->options.self.nodes; node++) {
         uint64_t voter = keel_tally_voter(&campaign->tally, node);

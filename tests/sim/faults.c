@@ -124,7 +124,6 @@ static void stop(struct sim *sim, struct machine *machine, struct fault fault)
 {
     if (machine->agent.cluster) {
         machine->off = fault.kind == FAULT_SILENCE;
-        machine->paused_until = 0;
         agent_stop(sim, machine, !machine->off);
     }
     if (fault.for_ms)
