@@ -8,7 +8,7 @@
 #define KEEL_UNKNOWN_SIGNAL 126
 
 /* A descriptor that becomes readable when a process has ended. */
-struct keel_vigil {
+struct keel_pidwatch {
     int fd; /* -1 once it has */
     struct event *readable;
 };
@@ -18,7 +18,7 @@ struct keel_foundling {
     struct keel_agent *agent;
     int id; /* of its struct keel_process, or 0 while the rank has had none */
     pid_t pid;
-    struct keel_vigil itself, restarter;
+    struct keel_pidwatch itself, restarter;
     enum { KEEL_BY_ANYBODY, KEEL_BY_RESTARTER, KEEL_BY_NOBODY } restarted;
     bool parting;      /* it has said goodbye, and is ending by itself */
     int held;          /* the socket on which it waits to be let go, or -1 */

@@ -16,7 +16,7 @@
 #include "base/error.h"
 #include "base/memfd.h"
 
-static void end_vigil(struct keel_vigil *vigil)
+static void end_vigil(struct keel_pidwatch *vigil)
 {
     if (vigil->readable)
         event_free(vigil->readable);
@@ -67,7 +67,7 @@ static void on_restarters_end(evutil_socket_t fd, short what, void *foundling)
 }
 
 /* KEEL_EENDED if the process is gone already. */
-static int keep_vigil(struct keel_foundling *foundling, struct keel_vigil *vigil, pid_t pid,
+static int keep_vigil(struct keel_foundling *foundling, struct keel_pidwatch *vigil, pid_t pid,
                       event_callback_fn callback, struct keel_error *err)
 {
     if ((vigil->fd = (int)syscall(SYS_pidfd_open, pid, 0)) < 0)

@@ -35,18 +35,20 @@ static int awaited_by(const struct inquest *in, int rank)
                : -1;
 }
 
-/* The first culprit describes the stall, unless a later one is the first past its limit. */
+/* The first rank past a limit describes the stall. Those past half of it are named too: one that was left out
+ * for a moment's difference would hold up the recovery for as long again. */
 static void accuse(struct inquest *in, int rank, enum keel_stall_kind kind, int64_t for_ns, bool setting_up)
 {
     struct keel_stall *stall = &in->stall;
     int64_t limit_ns = setting_up ? in->limits.connect_ns : in->limits.stuck_ns;
     bool is_fault = for_ns >= limit_ns;
+    int64_t suspect_ns = kind == KEEL_STALL_STOPPED ? 0 : in->limits.suspect_ns;
     in->parts[rank].near_limit |= for_ns >= limit_ns / 2;
-    if (!is_fault && for_ns < (kind == KEEL_STALL_STOPPED ? 0 : in->limits.suspect_ns))
+    in->parts[rank].guilty |= for_ns >= suspect_ns / 2;
+    if (!is_fault && for_ns < suspect_ns)
         return;
     if (!stall->kind || (is_fault && !stall->is_fault))
         *stall = (struct keel_stall){kind, is_fault, setting_up, for_ns, stall->waiters, -1};
-    in->parts[rank].guilty = true;
 }
 
 /* Only time in which another rank ran counts, so a suspended job may be resumed rank by rank. */
@@ -224,11 +226,9 @@ struct keel_stall keel_find_stall(const struct keel_standing *ranks, int world, 
     if (!find_stopped(&in) && !find_chain_ends(&in) && !find_links(&in) && !find_cycles(&in) &&
         !find_couriers(&in))
         find_unexplained(&in);
-    /* A fault replaces all whom it names. Any that were left out for a moment's difference would hold up the
-     * recovery for as long again. */
     for (struct keel_part *part = parts; part < parts + world; part++)
-        part->guilty =
-            in.stall.kind != KEEL_STALL_UNEXPLAINED && (in.stall.is_fault ? part->near_limit : part->guilty);
+        part->guilty = in.stall.kind && in.stall.kind != KEEL_STALL_UNEXPLAINED &&
+                       (in.stall.is_fault ? part->near_limit : part->guilty);
     in.stall.witness = find_witness(&in);
     return in.stall;
 }
