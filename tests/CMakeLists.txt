@@ -14,6 +14,9 @@ foreach(name collectives faulty lingering scenes)
   keel_program(${name} ${CMAKE_CURRENT_SOURCE_DIR}/programs/${name} keel Threads::Threads m)
 endforeach()
 
+pkg_check_modules(OPENMPI REQUIRED IMPORTED_TARGET ompi-c)
+keel_program(with_mpi programs/with_mpi.c keel PkgConfig::OPENMPI)
+
 add_library(strict_fabric MODULE programs/strict_fabric.c)
 target_include_directories(strict_fabric SYSTEM PRIVATE ${LIBFABRIC_INCLUDE_DIRS})
 target_link_libraries(strict_fabric PRIVATE ${CMAKE_DL_LIBS})

@@ -53,8 +53,8 @@ void keel_foundling_forget(struct keel_foundling *foundling);
 void keel_foundling_kill(const struct keel_foundling *foundling);
 void keel_foundlings_on_goodbye(struct keel_connection *connection, int status);
 
-/* Takes note of its end at once, should that not have been handled yet. */
-bool keel_foundling_lives(struct keel_foundling *foundling);
+/* False also for one whose end has yet to be handled. */
+bool keel_foundling_lives(const struct keel_foundling *foundling);
 
 void keel_adoption_signal(struct keel_agent *agent, const struct keel_process *process, int signal);
 void keel_adoption_on_fault(struct keel_agent *agent, const char *message);

@@ -100,8 +100,7 @@ int keel_foundling_watch(struct keel_foundling *foundling, pid_t pid, pid_t rest
     return keep_vigil(foundling, &foundling->itself, pid, on_end, err);
 }
 
-/* Its end is left to the event loop, since handling that may close any connection. */
-bool keel_foundling_lives(struct keel_foundling *foundling)
+bool keel_foundling_lives(const struct keel_foundling *foundling)
 {
     struct pollfd ended = {.fd = foundling->itself.fd, .events = POLLIN};
     return ended.fd >= 0 && poll(&ended, 1, 0) == 0 && keel_deaths_status_to_come(foundling->pid) < 0;

@@ -192,17 +192,14 @@ static int place_open_mpi(struct keel_placement *p, const struct keel_ancestor *
     snprintf(p->run, sizeof p->run, "%s", text_of("PMIX_NAMESPACE"));
     if (!*text_of("MASTER_PORT") && !*text_of("KEEL_MASTER_PORT"))
         p->port = keel_port_of_job(XXH3_64bits(p->run, strlen(p->run)));
-    rc = keel_pmix_place(p, &why);
     if (knows_master())
-        *p->master = '\0';
-    if (rc == KEEL_OK)
+        return spread_evenly(p, "give mpirun --map-by ppr:N:node, or leave MASTER_ADDR unset", err);
+    if ((rc = keel_pmix_place(p, &why)) == KEEL_OK)
         return rc;
     if (rc == KEEL_EMISMATCH)
-        return refuse_scattered("give mpirun --map-by slot, or --rank-by slot", err);
-    if (!knows_master())
-        return keel_fail(err, KEEL_EINVAL, "%s; give mpirun -x MASTER_ADDR=HOST, with the host of rank 0",
-                         why.text);
-    return spread_evenly(p, "give mpirun --map-by ppr:N:node", err);
+        return refuse_scattered("give mpirun --rank-by slot", err);
+    return keel_fail(err, KEEL_EINVAL, "%s; give mpirun -x MASTER_ADDR=HOST, with the host of rank 0",
+                     why.text);
 }
 
 static int place_mpich(struct keel_placement *p, const struct keel_ancestor *origin, struct keel_error *err)

@@ -20,6 +20,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/memfd.h"
+#include "base/util.h"
 #include "job/launchers.h"
 #include "wire/socket.h"
 
@@ -79,7 +80,7 @@ static const char *find_program(char path[PATH_MAX])
     if (!dladdr(socket_name, &library) || !realpath(library.dli_fname, folder))
         return "keel";
     *strrchr(folder, '/') = '\0';
-    for (size_t i = 0; i < sizeof places / sizeof *places; i++)
+    for (size_t i = 0; i < KEEL_COUNT_OF(places); i++)
         if (snprintf(path, PATH_MAX, "%s/%s", folder, places[i]) < PATH_MAX && access(path, X_OK) == 0)
             return path;
     return "keel";
