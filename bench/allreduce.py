@@ -3,6 +3,8 @@
 import os
 import shutil
 from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
 from statistics import geometric_mean, median
 
 import report
@@ -22,32 +24,41 @@ MPI_ENV = {
 }
 
 Samples = dict[tuple[str, str, int], list[float]]
+# For each peer, what runs the timing program and returns its output.
+Runs = Mapping[str, Callable[[], str]]
 
 
-def launchers(setup: Setup, ranks: int) -> dict[str, Command]:
-    """Both start on the same cores, where the program pins its ranks. Keel sees for itself if they crowd."""
+def confine() -> Command:
+    """Both peers start on the same cores, where the program pins its ranks. Keel sees if they crowd."""
     cores = sorted(os.sched_getaffinity(0))[:CORES]
     if len(cores) < CORES:
         raise Failure(f"this needs {CORES} CPUs")
+    return ["taskset", "--cpu-list", ",".join(map(str, cores))]
+
+
+def run_keel(setup: Setup, ranks: int) -> str:
+    return setup.run([*confine(), *setup.keel_run(ranks, setup.built("bench/allreduce-keel"), *SIZES)])
+
+
+def run_mpi(setup: Setup, ranks: int, env: Mapping[str, str]) -> str:
     if not shutil.which("mpirun"):
         raise Failure("mpirun is missing; `make bench` installs it")
-    confine = ["taskset", "--cpu-list", ",".join(map(str, cores))]
     mpirun: Command = [
         *("mpirun", "-n", ranks, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
         *("--mca", "mpi_yield_when_idle", int(ranks > CORES)),
     ]
-    return {
-        KEEL: [*confine, *setup.keel_run(ranks, setup.built("bench/allreduce-keel"))],
-        MPI: [*confine, *mpirun, setup.built("bench/allreduce-openmpi")],
-    }
+    return setup.run([*confine(), *mpirun, setup.built("bench/allreduce-openmpi"), *SIZES], env)
 
 
-def measure(setup: Setup, ranks: int) -> Samples:
-    commands = launchers(setup, ranks)
+def on_one_node(setup: Setup, ranks: int) -> Runs:
+    return {KEEL: partial(run_keel, setup, ranks), MPI: partial(run_mpi, setup, ranks, MPI_ENV)}
+
+
+def measure(setup: Setup, runs: Runs) -> Samples:
     samples: Samples = defaultdict(list)
     for turn in range(setup.rounds):
         for peer in reversed(PEERS) if turn % 2 else PEERS:
-            for line in setup.run([*commands[peer], *SIZES], MPI_ENV).splitlines():
+            for line in runs[peer]().splitlines():
                 size, mode, seconds = line.split()
                 samples[peer, mode, int(size)].append(float(seconds))
     return samples
@@ -58,8 +69,8 @@ def speedup(samples: Samples, size: int) -> float:
     return min(median(samples[MPI, mode, size]) for mode in MODES) / median(samples[KEEL, IN_PLACE, size])
 
 
-def compare(setup: Setup, ranks: int, title: str) -> list[float]:
-    samples = measure(setup, ranks)
+def compare(setup: Setup, runs: Runs, title: str) -> dict[int, float]:
+    samples = measure(setup, runs)
     columns = [(peer, mode) for peer in PEERS for mode in MODES]
     ratios = {size: speedup(samples, size) for size in SIZES}
     rows = [
@@ -70,13 +81,13 @@ def compare(setup: Setup, ranks: int, title: str) -> list[float]:
     print(
         f"  Open MPI's better time over Keel's in place: geometric mean {geometric_mean(ratios.values()):.2f}"
     )
-    return list(ratios.values())
+    return ratios
 
 
 def section(setup: Setup) -> bool:
-    lowest = min(compare(setup, CORES, f"All-reduce, {CORES} ranks on {CORES} cores"))
+    title = f"All-reduce, {CORES} ranks on {CORES} cores"
+    lowest = min(compare(setup, on_one_node(setup, CORES), title).values())
     print(f"  Target, a ratio of at least 1 at every size: {report.verdict(lowest >= 1)}", flush=True)
-    compare(
-        setup, 2 * CORES, f"All-reduce, {2 * CORES} ranks on {CORES} cores, Open MPI yielding (no target)"
-    )
+    title = f"All-reduce, {2 * CORES} ranks on {CORES} cores, Open MPI yielding (no target)"
+    compare(setup, on_one_node(setup, 2 * CORES), title)
     return lowest >= 1

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 BENCH = Path(__file__).resolve().parent
 DEADLINE = 300
-_SETTING = re.compile(r"KEEL_|TTP_|PET_|OMPI_|MASTER_|RANK$|WORLD_SIZE$|PYTHON_EXEC$|OMP_NUM_THREADS$")
+_SETTING = re.compile(r"KEEL_|TTP_|PET_|OMPI_|SLURM_|MASTER_|RANK$|WORLD_SIZE$|PYTHON_EXEC$|OMP_NUM_THREADS$")
 
 Command = Sequence[str | int | Path]
 T = TypeVar("T")
@@ -26,6 +26,7 @@ class Failure(Exception):
 class Job:
     def __init__(self, name: str, process: subprocess.Popen[bytes], folder: Path) -> None:
         self.folder = folder
+        self.pid = process.pid
         self._name = name
         self._process = process
 

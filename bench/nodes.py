@@ -1,0 +1,96 @@
+"""Agents on loopback: time to name a lost node, and all-reduce over TCP against Open MPI."""
+
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from functools import partial
+from statistics import median
+
+import allreduce
+import report
+from common import BENCH, Command, Job, Setup
+from recovery import events, nth, row
+
+NODES = 3
+CLOSED_TARGET, SILENT_TARGET = 0.100, 3.0
+LEVEL_FROM = 64 * allreduce.KIB
+MPI_TCP = allreduce.MPI_ENV | {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
+
+
+@contextlib.contextmanager
+def start_nodes(setup: Setup, nodes: int, agent: Command, program: Command) -> Iterator[list[Job]]:
+    """`agent` is `keel run` with its flags."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    env = {"KEEL_TOKEN": secrets.token_hex(16)}
+    flags: Command = ["--nnodes", nodes, "--control-port", port, "--events", "events"]
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(setup.start([*agent, *flags, "--node-rank", node, *program], env))
+            for node in range(nodes)
+        ]
+
+
+def time_to_name(setup: Setup, victim: int, how: signal.Signals) -> float:
+    """From the signal to an agent and its rank, until the last survivor has written the fault."""
+    training: Command = [setup.built("bin/keel-train"), BENCH.parent / "LICENSE", "--steps", 10**9]
+    with start_nodes(setup, NODES, setup.keel_run(1), training) as agents:
+        lost = agents.pop(victim)
+        nth(lost, 0, partial(events, lost, "running"), "running event")
+        [rank] = [event["pid"] for event in events(lost, "started") if event["rank"] == victim]
+        time.sleep(secrets.randbelow(250) / 1000)  # Any instant between two heartbeats.
+        moment = time.time()
+        os.kill(lost.pid, how)
+        try:
+            if how == signal.SIGSTOP:  # A killed agent takes its rank with it.
+                os.kill(rank, how)
+            faults = [nth(job, 0, partial(events, job, "fault"), "fault event") for job in agents]
+        finally:
+            os.kill(lost.pid, signal.SIGKILL)
+        if any((fault["kind"], fault["ranks"]) != ("node", [victim]) for fault in faults):
+            raise agents[0].failure(f"reported {faults} for the loss of node {victim}")
+        return float(max(fault["time"] for fault in faults)) - moment
+
+
+def compare_detection(setup: Setup) -> bool:
+    ways = ("closed", signal.SIGKILL, CLOSED_TARGET), ("silent", signal.SIGSTOP, SILENT_TARGET)
+    figures = [
+        (f"{way} {who}", [time_to_name(setup, victim, how) for _ in range(setup.rounds)], target)
+        for way, how, target in ways
+        for who, victim in (("member", NODES - 1), ("controller", 0))
+    ]
+    title = f"Naming a lost node of {NODES} that run keel-train, {setup.rounds} losses each"
+    header = ["until all have the fault event", "median", "longest", "target", ""]
+    report.table(title, header, [row(*figure) for figure in figures])
+    return all(median(samples) <= target for _, samples, target in figures)
+
+
+def allreduce_on_nodes(setup: Setup) -> str:
+    agent = [*allreduce.confine(), *setup.keel_run(1)]
+    program = [setup.built("bench/allreduce-keel"), *allreduce.SIZES]
+    with start_nodes(setup, allreduce.CORES, agent, program) as agents:
+        return "".join([job.finish() for job in agents])
+
+
+def compare_allreduce(setup: Setup) -> bool:
+    runs = {
+        allreduce.KEEL: partial(allreduce_on_nodes, setup),
+        allreduce.MPI: partial(allreduce.run_mpi, setup, allreduce.CORES, MPI_TCP),
+    }
+    title = f"All-reduce over TCP, {allreduce.CORES} nodes of one rank on {allreduce.CORES} cores"
+    met = all(
+        ratio >= 1 for size, ratio in allreduce.compare(setup, runs, title).items() if size >= LEVEL_FROM
+    )
+    print(
+        f"  Target, a ratio of at least 1 from {report.size(LEVEL_FROM)} up: {report.verdict(met)}",
+        flush=True,
+    )
+    return met
+
+
+def section(setup: Setup) -> bool:
+    return all([compare_detection(setup), compare_allreduce(setup)])
