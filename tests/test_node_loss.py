@@ -6,7 +6,7 @@ import subprocess
 import time
 
 import pytest
-from harness import PROGRAMS, ROOT, Job, is_alive, signal_each
+from harness import PROGRAMS, ROOT, SCRIPTS, Job, is_alive, signal_each
 from launcher import ENDLESS, TRAIN, messages
 from results import faults, results, starts, strategies
 
@@ -137,14 +137,16 @@ def test_keel_train_ends_as_if_unbroken(cluster, unbroken_training, mishap):
 @pytest.mark.torch
 def test_the_ddp_example_ends_as_if_unbroken(cluster, run):
     """One job takes every mishap, since each agent imports PyTorch."""
-    command = ROOT / "examples" / "ddp.py", "--steps", 500
-    job = cluster([1, 2, 1], *NAME_CONTROLLER, *command, namespaces=True)
+    command = ROOT / "examples" / "ddp.py", "--steps", 40
+    env = {"KEEL_PRELOAD": "dawdling", "PYTHONPATH": f"{ROOT / 'python'}:{SCRIPTS}"}
+    job = cluster([1, 2, 1], *NAME_CONTROLLER, *command, namespaces=True, env=env)
     job.next_event("running")
     lose_rank(job)
     lose_node(job, 2)
     lose_controller(job)  # which is node 2's buddy too
     lose_controller_during_a_recovery(job)
     cut_off(job)
+    (job.folder / "hurry").touch()
     assert results(job.finish(), 4) == results(run("-n", 4, *command), 4)
     assert_one_job(job)
 

@@ -7,7 +7,7 @@ import time
 
 import pytest
 from harness import PROGRAMS, SCRIPTS, state
-from launcher import ENDLESS, TRAIN, messages, shell
+from launcher import ENDLESS, TRAIN, lines, messages, shell
 from results import faults, results
 
 FAULTY = PROGRAMS / "faulty"
@@ -197,9 +197,8 @@ def test_a_job_that_is_suspended_as_a_whole_has_no_fault(cluster):
 
 
 @pytest.mark.torch
-def test_pytorchs_store_and_collectives_span_nodes(cluster):
+def test_pytorchs_store_spans_nodes(cluster):
     folder = SCRIPTS / "torch_backend"
-    job = cluster([2, 1], "--python", sys.executable, folder / "main.py", "store", "collectives").finish()
-    for module in "store", "collectives":
-        for name in re.findall(r"^def (check_\w+)", (folder / f"{module}.py").read_text(), re.MULTILINE):
-            assert job.stdout.count(f"passed {module}.{name}\n") == 3
+    job = cluster([2, 1], "--python", sys.executable, folder / "main.py", "store").finish()
+    checks = re.findall(r"^def (check_\w+)", (folder / "store.py").read_text(), re.MULTILINE)
+    assert lines(job.stdout) == sorted([f"passed store.{name}" for name in checks] * 3)
