@@ -54,7 +54,7 @@ def test_ranks_get_torchruns_variables(cluster):
             found = dict(entry.split("=", 1) for entry in entries)
             expected = dict.fromkeys(("RANK", "ROLE_RANK"), rank) | {"LOCAL_RANK": local, "GROUP_RANK": node}
             expected |= dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), 6)
-            expected |= {"LOCAL_WORLD_SIZE": job.ranks[node], "GROUP_WORLD_SIZE": 3}
+            expected |= {"LOCAL_WORLD_SIZE": job.ranks[node], "GROUP_WORLD_SIZE": 3, "OMP_NUM_THREADS": 1}
             expected |= {"MASTER_ADDR": "node0", "MASTER_PORT": job.master_port}
             expected |= dict.fromkeys(("KEEL_JOB_ID", "TORCHELASTIC_RUN_ID"), job[0].events()[0]["job"])
             assert {name: found.get(name) for name in expected} == {k: str(v) for k, v in expected.items()}
