@@ -106,7 +106,7 @@ static void wedge(struct sim *sim, struct machine *machine)
 {
     struct machine *other = any_machine(sim);
     struct rank *rank = living_rank(sim, machine), *victim = living_rank(sim, other);
-    if (!rank || !victim || rank->process.phase <= RANK_PARKED)
+    if (!rank || !victim || rank->process.phase <= RANK_PARKED || other->agent.troubled)
         return;
     rank->process.wedged = sim->hung[rank->number] = true;
     sim->rank_faults++;

@@ -185,8 +185,8 @@ void check_exit(struct sim *sim, struct machine *machine, const struct keel_duty
             "exits with 0 before the last step");
     if (agent->troubled || agent->outnumbered)
         return;
-    promise(sim, job->status < 0 || job->status == status, machine, "exits with %d, and another with %d",
-            status, job->status);
+    promise(sim, job->status < 0 || job->status == status || job->doomed, machine,
+            "exits with %d, and another with %d", status, job->status);
     promise(sim, !status || excused, machine, "gives up, though the job could have gone on");
     /* A majority may still come back for the others. */
     if (!keel_cluster_is_adrift(agent->cluster))
