@@ -11,7 +11,7 @@ ROWS = [
     ["base"],
     ["board", "wire", "kernels"],
     ["watch", "fabric", "link", "state"],
-    ["coll", "rma", "control"],
+    ["coll", "rma", "control", "status"],
     ["replica", "pmi", "diagnose"],
     ["job"],
     ["agent", "comex"],

@@ -10,7 +10,7 @@ foreach(source ${unit_tests})
 endforeach()
 
 # What the Python tests run as ranks. These see the public interface only.
-foreach(name collectives faulty lingering scenes)
+foreach(name collectives faulty lingering paced scenes)
   keel_program(${name} ${CMAKE_CURRENT_SOURCE_DIR}/programs/${name} keel Threads::Threads m)
 endforeach()
 

@@ -180,6 +180,7 @@ static bool between_events(struct keel_agent *agent)
     }
     if (!agent->cluster && agent->health != KEEL_CHECKING && !agent->ending)
         keel_membership_join(agent);
+    keel_desk_open(agent);
     keel_place_hold_if_adrift(agent);
     keel_ranks_start_due(agent);
     if (agent->adoption)
@@ -193,6 +194,7 @@ static void supervise(struct keel_agent *agent)
 {
     struct keel_inherited inherited = keel_leftovers_inherited();
     keel_hooks_check_health(agent);
+    keel_stragglers_start(agent);
     while (between_events(agent) && event_base_loop(agent->base, EVLOOP_ONCE) == 0)
         continue;
     keel_stacks_stop(agent);
@@ -200,6 +202,8 @@ static void supervise(struct keel_agent *agent)
     keel_courier_stop(agent);
     keel_hooks_stop(agent);
     keel_surveys_cancel(agent);
+    keel_stragglers_stop(agent);
+    keel_desk_close(agent);
     keel_peers_close(agent->peers);
     keel_output_await_ends(agent->output, 200 * KEEL_MS);
     keel_leftovers_sweep(&inherited, KEEL_TIME_TO_DIE);

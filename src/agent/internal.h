@@ -8,10 +8,12 @@
 
 #include "agent/agent.h"
 #include "agent/command.h"
+#include "agent/desk.h"
 #include "agent/events.h"
 #include "agent/memory.h"
 #include "agent/output.h"
 #include "agent/store.h"
+#include "agent/stragglers.h"
 #include "agent/survey.h"
 #include "agent/vigil.h"
 #include "base/clock.h"
@@ -63,6 +65,7 @@ struct keel_rank {
     enum { KEEL_RANK_SERVED, KEEL_RANK_DEAD, KEEL_RANK_DUE } need; /* dead until the next epoch, then due */
     int64_t exited_ns;
     struct keel_sight sight;
+    struct keel_repute repute;
     struct keel_pipes finished; /* of its last process, if that has finished */
 };
 
@@ -118,8 +121,10 @@ struct keel_agent {
     struct keel_hook *hooks;
     struct keel_gathering *gatherings;
     struct keel_look *looks;
+    struct keel_desk *desk;
     enum keel_health health;
     struct keel_vigil vigil;
+    struct keel_stragglers stragglers;
     struct keel_survey *surveys;
     int64_t looked_ns; /* at its ranks */
 

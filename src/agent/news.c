@@ -76,6 +76,7 @@ static void tell_note(struct keel_agent *agent, const struct keel_item *news)
         say(agent, news, KEEL_WARNING, "%s", text_in(suspect, "message"));
         tell_stack(agent, news, suspect);
     }
+    keel_stragglers_on_note(agent, note);
     if (started && foreign)
         keel_events_write(agent->events, "started", json_incref(started));
     if (*text_in(note, "say") && foreign && !agent->ending)

@@ -130,5 +130,6 @@ struct keel_standing keel_standing_of(struct keel_agent *agent, int rank)
         .step_ns = sight->step_ns,
     };
     memcpy(standing.section, page->section, sizeof standing.section - 1);
+    keel_standing_add_pace(agent, rank, &standing);
     return standing;
 }

@@ -104,6 +104,7 @@ void keel_page_reset(struct keel_page *page)
     page->phase = KEEL_PHASE_STARTING;
     page->step = KEEL_NO_STEP;
     page->calls = 0;
+    page->wait.tally_ns = 0;
     page->wait.kind = KEEL_WAIT_NONE;
 }
 

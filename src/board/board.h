@@ -77,6 +77,9 @@ struct keel_page {
         _Atomic int64_t looked_ns; /* when it last found nothing */
         _Atomic int64_t pinged_ns; /* since when the awaited rank owes an answer on the data path, or 0 */
         _Atomic uint64_t ended;    /* how many such waits have got somewhere */
+        /* All the time that it has spent in waits. While it sleeps, that less the clock: a negative number.
+         */
+        _Atomic int64_t tally_ns;
     } wait;
 
     uint64_t calls; /* started so far; the newest is in recent[(calls - 1) % KEEL_RECENT_CALLS] */

@@ -28,14 +28,9 @@ static const struct keel_cli_flag *find_flag(const struct keel_cli_flag *flags, 
     return NULL;
 }
 
-/* Take the flag at argv[*at], with its value. Returns 0 or the exit status. */
-static int read_flag(int argc, char **argv, int *at, const struct keel_cli_flag *own, struct words *words)
+int keel_cli_read_flag(int argc, char **argv, int *at, const struct keel_cli_flag *own,
+                       const struct keel_cli_flag *shared)
 {
-    const char **rule = (const char **)&words->rules[words->rule_count];
-    const char **ignore = (const char **)&words->ignores[words->ignore_count];
-    const struct keel_cli_flag shared[] = {
-        {"--rules", true, rule},         {"--ignore", true, ignore},  {"--threads", true, &words->threads},
-        {"--help", false, &words->help}, {"-h", false, &words->help}, {0}};
     const char *word = argv[*at], *equals = strchr(word, '=');
     struct keel_suggestion suggestion = {.typed = word};
     const struct keel_cli_flag *flag = find_flag(own, word, &suggestion);
@@ -47,9 +42,20 @@ static int read_flag(int argc, char **argv, int *at, const struct keel_cli_flag 
         return keel_cli_fail(KEEL_CLI_BAD_USAGE, "%s %s value", flag->name,
                              flag->takes_value ? "needs a" : "takes no");
     *flag->value = !flag->takes_value ? flag->name : equals ? equals + 1 : argv[++*at];
+    return 0;
+}
+
+static int read_flag(int argc, char **argv, int *at, const struct keel_cli_flag *own, struct words *words)
+{
+    const char **rule = (const char **)&words->rules[words->rule_count];
+    const char **ignore = (const char **)&words->ignores[words->ignore_count];
+    const struct keel_cli_flag shared[] = {
+        {"--rules", true, rule},         {"--ignore", true, ignore},  {"--threads", true, &words->threads},
+        {"--help", false, &words->help}, {"-h", false, &words->help}, {0}};
+    int status = keel_cli_read_flag(argc, argv, at, own, shared);
     words->rule_count += *rule != NULL;
     words->ignore_count += *ignore != NULL;
-    return 0;
+    return status;
 }
 
 static int read_words(int argc, char **argv, const struct keel_cli_flag *flags, struct words *words)

@@ -16,6 +16,10 @@ struct keel_cli_flag {
     const char **value;
 };
 
+/* Take the flag at argv[*at], with its value, from either table. Returns 0 or the exit status. */
+int keel_cli_read_flag(int argc, char **argv, int *at, const struct keel_cli_flag *own,
+                       const struct keel_cli_flag *shared);
+
 /* Call `run` with the inquiry that the words describe, or print `help`, or refuse. Returns the exit status.
  */
 int keel_cli_inquire(int argc, char **argv, const char *help, const struct keel_cli_flag *flags,

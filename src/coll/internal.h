@@ -53,8 +53,9 @@ struct keel_engine {
     struct keel_post *post;
     struct keel_namesake *namesakes;
     uint64_t inquiries;
-    int sleepers;       /* threads that have armed the bell in a wait */
-    bool all_have_left; /* the loop, by its barrier */
+    int sleepers;         /* threads that have armed the bell in a wait */
+    int tallied_sleepers; /* threads asleep in any kind of wait */
+    bool all_have_left;   /* the loop, by its barrier */
 };
 
 struct keel_pipe;

@@ -16,6 +16,8 @@
 struct pace {
     int spins;
     int64_t sleep_from; /* 0 until the spinning is over */
+    int64_t paused_at;  /* when the last pause past the spinning began, unless that was a sleep */
+    int64_t yielded_ns; /* not yet on the page */
     bool armed;
     uint32_t ticket;
     int64_t longest_sleep; /* that the net allows */
@@ -49,6 +51,8 @@ static bool pause_once(struct keel_engine *engine, struct pace *pace, int64_t de
         return false;
     if (!pace->sleep_from)
         pace->sleep_from = now + YIELD_FOR;
+    pace->yielded_ns = pace->paused_at ? now - pace->paused_at : 0;
+    pace->paused_at = pace->armed ? 0 : now;
     if (now < pace->sleep_from) {
         sched_yield();
     } else if (!pace->armed) {
@@ -66,16 +70,33 @@ static int64_t longest_sleep(struct keel_engine *engine)
     return engine->post ? keel_post_rest(engine->post) : KEEL_NEVER;
 }
 
+/* With the engine locked. However many threads sleep at once, the time counts once. */
+static void tally(struct keel_engine *engine, int sleepers_more, int64_t yielded_ns)
+{
+    _Atomic int64_t *tally_ns = &engine->page->wait.tally_ns;
+    bool was_idle = engine->tallied_sleepers == 0;
+    engine->tallied_sleepers += sleepers_more;
+    if (!was_idle && engine->tallied_sleepers > 0)
+        return;
+    int64_t more_ns = sleepers_more ? -sleepers_more * keel_now() : yielded_ns;
+    atomic_store_explicit(tally_ns, *tally_ns + more_ns, memory_order_relaxed);
+}
+
 static bool pause_unlocked(struct keel_engine *engine, struct pace *pace, int64_t deadline)
 {
     bool sleeping = pace->armed;
-    if (sleeping)
+    if (sleeping) {
         pace->longest_sleep = longest_sleep(engine);
+        tally(engine, 1, 0);
+    }
     engine->sleepers += sleeping;
     pthread_mutex_unlock(&engine->lock);
     bool patient = pause_once(engine, pace, deadline);
     pthread_mutex_lock(&engine->lock);
     engine->sleepers -= sleeping;
+    if (sleeping || pace->yielded_ns)
+        tally(engine, -sleeping, pace->yielded_ns);
+    pace->yielded_ns = 0;
     return patient;
 }
 
@@ -162,6 +183,13 @@ void keel_engine_close_stamp(struct keel_engine *engine)
     pthread_mutex_unlock(&engine->lock);
 }
 
+static void tally_unlocked(struct keel_engine *engine, int sleepers_more)
+{
+    pthread_mutex_lock(&engine->lock);
+    tally(engine, sleepers_more, 0);
+    pthread_mutex_unlock(&engine->lock);
+}
+
 int keel_engine_await(struct keel_engine *engine, enum keel_wait kind, bool (*done)(void *context),
                       void *context, int64_t deadline, struct keel_error *err)
 {
@@ -184,6 +212,8 @@ int keel_engine_await(struct keel_engine *engine, enum keel_wait kind, bool (*do
         int64_t left = deadline - keel_now();
         if (left <= 0)
             return KEEL_PENDING;
+        tally_unlocked(engine, 1);
         sleep_on_bell(engine, ticket, KEEL_LESSER(left, longest));
+        tally_unlocked(engine, -1);
     }
 }

@@ -35,7 +35,12 @@ struct keel_standing {
     uint64_t changes; /* how often it has been seen to get somewhere, to stop or to begin a wait */
     int64_t still_ns; /* since the last of those */
     int64_t step_ns;  /* what a step usually takes, or 0 */
-    char section[64]; /* the long work that it has declared, or "" */
+    /* For its pace. The two instants are on its own node's clock, and the totals are of its process. */
+    int64_t seen_ns, busy_until_ns;
+    int64_t waited_ns, queued_ns; /* for other ranks, and for a processor */
+    uint8_t suspected;            /* the enum keel_fault_kind of a suspicion that still holds, or 0 */
+    uint8_t slow_percent;         /* of the job's time that it costs, while it is a named straggler */
+    char section[64];             /* the long work that it has declared, or "" */
 };
 
 /* Append where the rank is, as in "in step 17, outside any collective". */

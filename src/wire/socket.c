@@ -32,11 +32,11 @@ static int check_peer(int fd, pid_t *pid_out, struct keel_error *err)
     return KEEL_OK;
 }
 
-int keel_socket_listen(const char *name, int *fd_out, struct keel_error *err)
+static int listen_as(int type, const char *name, int *fd_out, struct keel_error *err)
 {
     struct sockaddr_un address;
     socklen_t size = abstract_address(name, &address);
-    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    int fd = socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd < 0 || bind(fd, (struct sockaddr *)&address, size) < 0 || listen(fd, SOMAXCONN) < 0) {
         keel_close(&fd);
         return keel_fail(err, KEEL_ESYS, "cannot listen on local socket %s: %s", name, strerror(errno));
@@ -45,12 +45,12 @@ int keel_socket_listen(const char *name, int *fd_out, struct keel_error *err)
     return KEEL_OK;
 }
 
-int keel_socket_connect(const char *name, int *fd_out, struct keel_error *err)
+static int connect_as(int type, const char *name, int *fd_out, struct keel_error *err)
 {
     struct sockaddr_un address;
     socklen_t size = abstract_address(name, &address);
     pid_t agent;
-    int rc, fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    int rc, fd = socket(AF_UNIX, type | SOCK_CLOEXEC, 0);
     if (fd < 0 || TEMP_FAILURE_RETRY(connect(fd, (struct sockaddr *)&address, size)) < 0)
         rc = keel_fail(err, KEEL_ESYS, "cannot reach `keel run` on local socket %s: %s", name,
                        strerror(errno));
@@ -61,6 +61,26 @@ int keel_socket_connect(const char *name, int *fd_out, struct keel_error *err)
     else
         keel_close(&fd);
     return rc;
+}
+
+int keel_socket_listen(const char *name, int *fd_out, struct keel_error *err)
+{
+    return listen_as(SOCK_SEQPACKET, name, fd_out, err);
+}
+
+int keel_socket_connect(const char *name, int *fd_out, struct keel_error *err)
+{
+    return connect_as(SOCK_SEQPACKET, name, fd_out, err);
+}
+
+int keel_stream_listen(const char *name, int *fd_out, struct keel_error *err)
+{
+    return listen_as(SOCK_STREAM, name, fd_out, err);
+}
+
+int keel_stream_connect(const char *name, int *fd_out, struct keel_error *err)
+{
+    return connect_as(SOCK_STREAM | SOCK_NONBLOCK, name, fd_out, err);
 }
 
 int keel_socket_accept(int listener, int *fd_out, pid_t *pid_out, struct keel_error *err)

@@ -12,6 +12,10 @@
 int keel_socket_listen(const char *name, int *fd_out, struct keel_error *err);
 int keel_socket_connect(const char *name, int *fd_out, struct keel_error *err);
 
+/* The same for a stream of bytes, of which neither end blocks. */
+int keel_stream_listen(const char *name, int *fd_out, struct keel_error *err);
+int keel_stream_connect(const char *name, int *fd_out, struct keel_error *err);
+
 /* KEEL_PENDING if nobody is calling; KEEL_EINVAL if another user was, and has been sent away. */
 int keel_socket_accept(int listener, int *fd_out, pid_t *pid_out, struct keel_error *err);
 

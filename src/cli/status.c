@@ -1,0 +1,65 @@
+#include <unistd.h>
+
+#include "cli/asking.h"
+#include "cli/cli.h"
+#include "status/status.h"
+
+static const char help[] =
+    "Usage: keel status [FLAGS]\n"
+    "Show what every rank of a running job is doing. Any of the job's machines can tell.\n\n" KEEL_ASKING_HELP
+    "  --json          print the status as one line of JSON\n"
+    "  --prometheus    print it as Prometheus metrics\n"
+    "  --watch         print it every second, until the job ends\n";
+
+struct options {
+    const char *json, *prometheus, *watch;
+};
+
+static void print(const json_t *status, const struct options *options, bool again)
+{
+    bool is_screen = keel_cli_screen(stdout).colour;
+    if (options->json) {
+        json_dumpf(status, stdout, JSON_COMPACT | JSON_REAL_PRECISION(15));
+        putchar('\n');
+    } else if (options->prometheus) {
+        keel_status_print_metrics(status, stdout);
+    } else {
+        fputs(options->watch && is_screen ? "\033[H\033[J" : again ? "\n" : "", stdout);
+        keel_status_print_table(status, is_screen, stdout);
+    }
+}
+
+/* A watch outlasts an agent that does not answer: that is when it is needed. */
+static int show(const char *job_id, void *context)
+{
+    const struct options *options = context;
+    if (options->prometheus && (options->json || options->watch))
+        return keel_cli_fail(KEEL_CLI_BAD_USAGE, "--prometheus does not go with %s",
+                             options->json ? options->json : options->watch);
+    for (bool again = false;; again = true) {
+        struct keel_error err;
+        json_t *status;
+        int rc = keel_cli_ask(job_id, "status", NULL, &status, &err);
+        if (rc == KEEL_OK) {
+            print(status, options, again);
+            json_decref(status);
+        } else if (rc == KEEL_EENDED || !again) {
+            return keel_cli_fail(again ? 0 : KEEL_CLI_FAILED, "%s", err.text);
+        } else {
+            keel_cli_fail(0, "%s", err.text);
+        }
+        if ((rc = keel_cli_finish_output()) != 0 || !options->watch)
+            return rc;
+        sleep(1);
+    }
+}
+
+int keel_cli_status(int argc, char **argv)
+{
+    struct options options = {0};
+    const struct keel_cli_flag flags[] = {{"--json", false, &options.json},
+                                          {"--prometheus", false, &options.prometheus},
+                                          {"--watch", false, &options.watch},
+                                          {0}};
+    return keel_cli_with_job(argc, argv, help, flags, show, &options);
+}
