@@ -4,7 +4,7 @@ import re
 import signal
 
 import pytest
-from harness import PROGRAMS, Job, signal_each, state, wait_until
+from harness import PROGRAMS, SCRIPTS, Job, signal_each, state, wait_until
 from results import faults, results
 
 FAULTY = PROGRAMS / "faulty"
@@ -43,7 +43,7 @@ def alarms(agent):
     "plan, kind, culprits, said",
     [
         (["2:step:3:freeze"], "stopped", [2], "has been stopped for .* in step 3"),
-        (["1:update:3:hang"], "stuck", [1], "in step 3, outside any collective; rank . waits in all-reduce"),
+        (["1:update:3:hang"], "stuck", [1], "in step 3, outside any collective; rank . waits in"),
         # Rank 0 waits for it in a receive, rank 1 for rank 0 in their pair, and rank 2 in the world.
         (["3:step:3:hang"], "stuck", [3], "has kept 3 ranks waiting"),
         (["1:collective:3:hang", "3:collective:3:hang"], "stuck", [1, 3], "likewise rank 3"),
@@ -55,7 +55,7 @@ def alarms(agent):
 )
 def test_the_culprit_is_named_and_then_replaced(launch, unbroken, plan, kind, culprits, said):
     starting = "joined" in said or "before" in said
-    limit = ("--connect-timeout", "8s") if kind == "absent" else ("--stuck-after", "3s")
+    limit = ("--connect-timeout", "8s") if starting else ("--stuck-after", "3s")
     job, agent = launch(*limit, *QUICK, FAULTY, STEPS, *plan)
     # Before the loop is reached nothing is on record, and the program draws another seed.
     assert results(job.finish(), RANKS) == unbroken or starting
@@ -82,7 +82,7 @@ def test_a_replacement_that_hangs_before_the_loop_is_replaced(run, unbroken):
 
 
 def test_a_start_may_take_longer_than_stuck_after(start, unbroken):
-    job = start("-n", RANKS, "--stuck-after", "2s", FAULTY, STEPS, "1:start:0:wait")
+    job = start("-n", RANKS, "--stuck-after", "2s", *QUICK, FAULTY, STEPS, "1:start:0:wait")
     assert job.wait_event("suspect")["kind"] == "absent"
     start("-n", 3, "--stuck-after", "2s", FAULTY, STEPS, "1:update:0:hang").wait_event("fault")
     (job.folder / "go").touch()
@@ -161,3 +161,16 @@ def test_a_blocked_link_is_named_by_its_two_ends(cluster, run, when):
     (job.folder / "enough").touch()
     got = results(job.finish(), 3)
     assert got == results(run("-n", 3, FAULTY, got[0].split()[1]), 3)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("nodes", [1, pytest.param(3, marks=pytest.mark.soak)])
+def test_each_way_to_hold_up_a_pytorch_job(start, cluster, nodes):
+    ways = "section", "stop", "sleep", "spin", "chain", "cycle"
+    args = "--stuck-after", "3s", SCRIPTS / "stalling.py", *ways
+    job = start("-n", 3, *args) if nodes == 1 else cluster([1, 1, 1], *args)
+    agent = job if nodes == 1 else job[2]
+    assert len(set(results(job.finish(), 3).values())) == 1
+    assert faults(agent) == [("stopped", [1]), *[("stuck", [1])] * 3, ("stuck", [1, 2])], job.report()
+    assert "hold_the_interpreter" in agent.events("fault")[2]["stacks"]["1"]["python"][0]
+    assert all(event["exact"] for event in agent.events("recovered"))

@@ -15,23 +15,28 @@
 #define SHORTEST_PERIOD (10 * KEEL_MS)
 #define LONGEST_PERIOD (100 * KEEL_MS)
 
+static struct keel_patience patience_of(const struct keel_config *config, int64_t fault_ns, int64_t step_ns)
+{
+    int64_t usual_ns = KEEL_LESSER(KEEL_GREATER(USUAL_PATIENCE, STEPS_OF_PATIENCE * step_ns), fault_ns / 2);
+    return (struct keel_patience){config->suspect_after_ns == KEEL_AUTO ? usual_ns : config->suspect_after_ns,
+                                  fault_ns};
+}
+
 static struct keel_limits limits_of(const struct keel_agent *agent, int64_t step_ns)
 {
     const struct keel_config *config = agent->config;
-    struct keel_limits limits = {config->suspect_after_ns,
-                                 keel_policy_patience_ns(keel_agent_policy(agent), keel_agent_course(agent)),
-                                 config->connect_timeout_ns};
-    if (limits.suspect_ns == KEEL_AUTO)
-        limits.suspect_ns =
-            KEEL_LESSER(KEEL_GREATER(USUAL_PATIENCE, STEPS_OF_PATIENCE * step_ns), limits.stuck_ns / 2);
-    if (limits.connect_ns == KEEL_AUTO)
-        limits.connect_ns = KEEL_GREATER(limits.stuck_ns, LEAST_TIME_TO_START);
-    return limits;
+    const struct keel_course *course = keel_agent_course(agent);
+    int64_t stuck_ns = keel_policy_patience_ns(keel_agent_policy(agent), course);
+    int64_t connect_ns = config->connect_timeout_ns == KEEL_AUTO ? KEEL_GREATER(stuck_ns, LEAST_TIME_TO_START)
+                                                                 : config->connect_timeout_ns;
+    return (struct keel_limits){patience_of(config, stuck_ns, step_ns), patience_of(config, connect_ns, 0),
+                                course->protects};
 }
 
 static int64_t soonest(struct keel_limits limits)
 {
-    return KEEL_LESSER(limits.suspect_ns, KEEL_LESSER(limits.stuck_ns, limits.connect_ns));
+    return KEEL_LESSER(KEEL_LESSER(limits.running.suspect_ns, limits.running.fault_ns),
+                       KEEL_LESSER(limits.starting.suspect_ns, limits.starting.fault_ns));
 }
 
 static enum keel_fault_kind fault_kind_of(enum keel_stall_kind kind)
@@ -92,7 +97,7 @@ static bool weigh(struct keel_agent *agent, struct keel_stall *stall, struct kee
     const struct keel_course *course = keel_agent_course(agent);
     int64_t probe_ns = agent->config->connect_probe_ns;
     if (stall->setting_up && (!culprit || probe_ns == 0)) {
-        if (stall->for_ns - probe_ns >= limits.connect_ns)
+        if (stall->for_ns - probe_ns >= limits.starting.fault_ns)
             fail_set_up(agent, stall);
         stall->is_fault = false;
         return probe_ns > 0;

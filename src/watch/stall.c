@@ -22,7 +22,7 @@ static bool is_waiter(const struct inquest *in, int rank)
 {
     const struct keel_standing *standing = &in->ranks[rank];
     return standing->presence == KEEL_ALIVE && standing->wait &&
-           standing->still_ns >= KEEL_LESSER(in->limits.suspect_ns / 4, KEEL_SECOND);
+           standing->still_ns >= KEEL_LESSER(in->limits.running.suspect_ns / 4, KEEL_SECOND);
 }
 
 /* -1 unless it waits for one rank. */
@@ -40,10 +40,10 @@ static int awaited_by(const struct inquest *in, int rank)
 static void accuse(struct inquest *in, int rank, enum keel_stall_kind kind, int64_t for_ns, bool setting_up)
 {
     struct keel_stall *stall = &in->stall;
-    int64_t limit_ns = setting_up ? in->limits.connect_ns : in->limits.stuck_ns;
-    bool is_fault = for_ns >= limit_ns;
-    int64_t suspect_ns = kind == KEEL_STALL_STOPPED ? 0 : in->limits.suspect_ns;
-    in->parts[rank].near_limit |= for_ns >= limit_ns / 2;
+    struct keel_patience limit = setting_up ? in->limits.starting : in->limits.running;
+    bool is_fault = for_ns >= limit.fault_ns;
+    int64_t suspect_ns = kind == KEEL_STALL_STOPPED ? 0 : limit.suspect_ns;
+    in->parts[rank].near_limit |= for_ns >= limit.fault_ns / 2;
     in->parts[rank].guilty |= for_ns >= suspect_ns / 2;
     if (!is_fault && for_ns < suspect_ns)
         return;
@@ -112,7 +112,8 @@ static bool find_chain_ends(struct inquest *in)
     for (int rank = 0; rank < in->world; rank++) {
         const struct keel_standing *standing = &in->ranks[rank];
         bool absent = standing->phase == KEEL_PHASE_STARTING;
-        bool starting = absent || (standing->phase == KEEL_PHASE_PROLOGUE && !in->parts[rank].awaited);
+        bool starting = absent || (standing->phase == KEEL_PHASE_PROLOGUE &&
+                                   (in->limits.has_loop || !in->parts[rank].awaited));
         if (!in->parts[rank].held_ns || is_waiter(in, rank))
             continue;
         explained = true;

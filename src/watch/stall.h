@@ -4,9 +4,15 @@
 
 #include "watch/standing.h"
 
+struct keel_patience {
+    int64_t suspect_ns, fault_ns;
+};
+
 struct keel_limits {
-    int64_t suspect_ns, stuck_ns;
-    int64_t connect_ns; /* in place of stuck_ns, while ranks start and have yet to reach each other */
+    struct keel_patience running;
+    struct keel_patience
+        starting;  /* while ranks have yet to join, to reach each other or to come to the loop */
+    bool has_loop; /* if not, all of the program is its prologue */
 };
 
 enum keel_stall_kind {

@@ -1,0 +1,54 @@
+"""A DDP job in which rank 1 holds the others up in each of the given ways, one step after another."""
+
+import os
+import signal
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from faults import digest, first_time
+
+import keel.torch
+
+ways = sys.argv[1:]
+dist.init_process_group("keel")
+rank = dist.get_rank()
+low, high = dist.new_group([0, 1]), dist.new_group([0, 2])
+torch.manual_seed(0)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+torch.manual_seed(rank)
+
+
+def hold_the_interpreter():
+    return sum(range(10**15))
+
+
+def stall(way):
+    if way == "cycle" and rank > 0:
+        dist.recv(torch.zeros(1), src=3 - rank)
+    elif way == "stop" and rank == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    elif way == "spin" and rank == 1:
+        hold_the_interpreter()
+    elif way == "section" and rank == 1:
+        with keel.section("saving"):
+            time.sleep(5)
+    elif way in ("sleep", "chain") and rank == 1:
+        time.sleep(10**6)
+
+
+for step in keel.torch.steps(8, state={"model": model, "optimizer": optimizer}):
+    with step:
+        way = ways[step.index - 1] if 0 < step.index <= len(ways) else None
+        if way and first_time(f"{way}-{rank}"):
+            stall(way)
+        if way == "chain" and rank < 2:
+            dist.barrier(low)
+        if way == "chain" and rank != 1:
+            dist.barrier(high)
+        model(torch.randn(4, 8)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+print(f"rank {rank} step {step.index} state {digest(model.state_dict())}")
