@@ -141,7 +141,8 @@ static bool follow_up(struct keel_lane *lane)
     enum finding finding = inquiry->findings[member];
     bool confirmed = finding == inquiry->last_finding;
     inquiry->last_finding = (uint8_t)finding;
-    if (finding == UNKNOWN) {
+    /* A pipe's other end may have been busy with another message. */
+    if (finding == UNKNOWN || (finding == CALLING && lane != &request->group->lane)) {
         ask(lane, member, stamp);
     } else if (finding == LEAVING && confirmed) {
         if (engine->page->phase != KEEL_PHASE_LEAVING && !engine->all_have_left)
@@ -154,8 +155,6 @@ static bool follow_up(struct keel_lane *lane)
             return false;
         keel_request_unmatched(request, stamp);
         return true;
-    } else if (finding == CALLING && lane != &request->group->lane) {
-        ask(lane, member, stamp); /* it may have been busy with another message */
     }
     return false;
 }

@@ -151,6 +151,7 @@ static void merge(const struct keel_task *task, struct summary *to, const struct
 
 static int peer_at(const struct keel_group *group, int level)
 {
+    /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): such a group has a level */
     return group->members[group->rank ^ 1 << level];
 }
 
