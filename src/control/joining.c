@@ -236,6 +236,9 @@ static bool is_roster_of_job(const struct keel_cluster *c, const struct keel_blo
 static void on_roster(struct keel_cluster *c, const struct keel_packet *packet)
 {
     c->roster = keel_blob_share(packet->blob);
+    /* One who was there at the founding gets all news, however late: baggage would stand in for the first. */
+    if (keel_scene_in(c, NULL).roster->seats[keel_self(c)->node].member == keel_self(c)->member)
+        c->has_baggage = true;
     if (!packet->number)
         return;
     pass_roster_on(c);
