@@ -239,6 +239,10 @@ def test_a_job_of_two_survives_the_loss_of_node_1(endless, ends_as_if_unbroken):
     job = endless([2, 1])
     lose_node(job, 1)
     ends_as_if_unbroken(job)
+    assert sorted(path.name for path in job.folder.glob("logs/*/*/node-1/rank-*")) == [
+        "rank-2.0.log",
+        "rank-2.1.log",
+    ]
 
 
 def test_a_job_of_two_does_not_survive_the_loss_of_node_0(endless):

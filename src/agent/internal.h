@@ -134,7 +134,7 @@ struct keel_agent {
     uint64_t member;
     struct keel_course course; /* as far as it has been carried out here */
     bool begun;                /* it has been a member of the job with this id */
-    bool in_duties, rejoining, retired, told_adrift;
+    bool in_duties, rejoining, retired;
     bool ranks_held; /* stopped, for want of a majority */
 
     /* The place that it holds. Without one, `board` is NULL and `size` is 0. */

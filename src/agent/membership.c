@@ -45,7 +45,6 @@ void keel_membership_join(struct keel_agent *agent)
         options.self.seat.contact = keel_peers_contact(agent->peers);
     snprintf(options.self.seat.host, sizeof options.self.seat.host, "%s", agent->host);
     memcpy(options.job_id, agent->job_id, sizeof options.job_id);
-    agent->told_adrift = false;
     if ((agent->cluster = keel_cluster_create(&options, keel_now()))) {
         keel_membership_act(agent);
     } else {

@@ -307,7 +307,6 @@ void keel_news_adrift(struct keel_agent *agent, int lost)
              "node %d on %s %s, and node %d on %s has no majority of the job's %d nodes in reach", lost,
              other->host, keel_peers_was_refused(agent->peers, lost) ? "is gone" : "does not answer",
              own->node, own->host, members);
-    agent->told_adrift = true;
     tell_fault(agent, NULL, node_fault(ranks, hosts, message));
 }
 
@@ -318,7 +317,7 @@ void keel_news_expelled(struct keel_agent *agent)
     snprintf(message, sizeof message,
              "node %d on %s was given up for lost by the others, and joins the job anew",
              (int)agent->config->node_rank, agent->host);
-    if (!scene.view || agent->told_adrift) {
+    if (!scene.view || agent->ranks_held) {
         say(agent, NULL, KEEL_WARNING, "%s", message);
         return;
     }

@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "base/error.h"
 
@@ -60,8 +61,11 @@ int keel_ranks_add_process(struct keel_agent *agent, int rank, struct keel_error
     process->id = ++agent->last_process_id;
     process->rank = rank;
     process->pipes = KEEL_NO_PIPES;
-    snprintf(log_name, sizeof log_name, "rank-%d.%d.log", agent->board->first_rank + rank,
-             agent->ranks[rank].starts++);
+    /* An agent that was started again finds the files of the last one. */
+    do
+        snprintf(log_name, sizeof log_name, "rank-%d.%d.log", agent->board->first_rank + rank,
+                 agent->ranks[rank].starts++);
+    while (faccessat(agent->job_dir, log_name, F_OK, 0) == 0);
     int rc = agent->adoption ? KEEL_OK
                              : keel_spawn_pipes(agent, rank, process->id, log_name, &process->pipes, err);
     if (rc != KEEL_OK) {
