@@ -75,8 +75,9 @@ def test_every_listed_spelling_works():
         value = setting["default"] or ("1" if name == "local-ranks-filter" else "word")
         env = {f"KEEL_TLS_{part}": "f" for part in ("CERT", "KEY", "CA")} if name.startswith("tls-") else {}
         for variable in setting["variables"]:
-            text = "30" if variable.startswith("TTP_ACCLINK") else value
-            assert value_and_source(name, env=env | {variable: text})[1] == variable
+            text = "120" if re.search("TTP_ACCLINK|HCCL_.*(TIMEOUT|_time)", variable) else value
+            listed, _, key = variable.partition(":")
+            assert value_and_source(name, env=env | {listed: f"{key}:{text}" if key else text})[1] == variable
         for flag in setting["flags"]:
             words = [flag] if isinstance(setting["value"], bool) else [flag, value]
             assert value_and_source(name, *words, env=env)[1] == flag
@@ -162,7 +163,7 @@ def test_values_as_people_write_them(variable, text, name, value):
         ("COMEX_OFI_CQ_ENTRIES_COUNT", "1025", "1 to 1024"),
         ("COMEX_OFI_LOG_LEVEL", "5", "0 to 4"),
         ("--snapshot-every", "auto", "1 to 1000000000"),
-        ("--stuck-after", "soon", "1ms to 365d"),
+        ("--stuck-after", "soon", "1ms to 36500d, never, or auto"),
         ("--record-limit", "16777216TiB", "0 to 1TiB"),
         ("--on-fault", "retry", "recover or exit"),
         ("--log-dir", "", "a path"),

@@ -202,8 +202,9 @@ def test_max_restarts_starts_any_program_over(run):
     job = run("-n", 2, "--max-restarts", 2, *failing(2))
     assert (faults(job), starts(job)) == ([("exited", [1])] * 2, [3, 3])
     assert messages(job)[1::2] == ["starting all ranks again"] * 2
+    told = [f"keel: a fault in the job: {fault['message']}\n" for fault in job.events("fault")]
     assert [kept(job, f"rank-0.{count}.log").read_text() for count in range(3)] == [
-        f"start {count}\n" for count in range(3)
+        f"start {count}\n{fault}" for count, fault in enumerate([*told, ""])
     ]
 
 

@@ -30,6 +30,7 @@ struct keel_pipes {
 };
 
 #define KEEL_VARIABLES_SIZE 2048
+#define KEEL_RANK_LOG "rank-%d.%d.log" /* a world rank, and how many processes it had before */
 
 #define KEEL_NO_PIPES ((struct keel_pipes){{-1, -1}, {-1, -1}})
 

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "agent/spreading.h"
 #include "base/text.h"
 
 /* In a larger job only the controller prints what concerns other nodes: srun would show every copy. */
@@ -52,6 +53,8 @@ static void tell_fault(struct keel_agent *agent, const struct keel_item *news, j
 {
     keel_events_write(agent->events, "fault", json_incref(fault));
     say(agent, news, KEEL_ERROR, "%s", text_in(fault, "message"));
+    if (!news || news->kind != KEEL_ITEM_LOST || !news->loss.harmless)
+        keel_spread_fault(agent, text_in(fault, "message"));
     tell_stack(agent, news, fault);
     if (agent->adoption)
         keel_adoption_on_fault(agent, text_in(fault, "message"));

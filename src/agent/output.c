@@ -1,6 +1,7 @@
 #include "agent/output.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -30,6 +31,7 @@ struct source {
 
 struct remark {
     struct remark *next;
+    const char *path; /* behind the text; "" for standard error */
     char text[];
 };
 
@@ -172,6 +174,17 @@ static void pump_backlog(struct keel_output *output, struct source *source)
         total += got;
 }
 
+static void write_remark(struct keel_output *output, const struct remark *remark)
+{
+    if (!*remark->path) {
+        keel_console_insist(output->err, remark->text);
+        return;
+    }
+    int file = open(remark->path, O_WRONLY | O_APPEND | O_CLOEXEC | O_NOFOLLOW);
+    write_file(file, remark->text, strlen(remark->text));
+    keel_close(&file);
+}
+
 /* Serve what the main thread has asked for. Returns false when it is time to stop. */
 static bool serve(struct keel_output *output)
 {
@@ -192,7 +205,7 @@ static bool serve(struct keel_output *output)
         remove_source(output, output->sources);
     for (struct remark *next; remark; remark = next) {
         next = remark->next;
-        keel_console_insist(output->err, remark->text);
+        write_remark(output, remark);
         free(remark);
     }
     pthread_mutex_lock(&output->lock);
@@ -290,12 +303,18 @@ int keel_output_add(struct keel_output *output, struct keel_stream stream, struc
 
 void keel_output_say(struct keel_output *output, const char *text)
 {
-    size_t size = strlen(text) + 1;
-    struct remark *remark = malloc(sizeof *remark + size);
+    keel_output_append(output, "", text);
+}
+
+void keel_output_append(struct keel_output *output, const char *path, const char *text)
+{
+    size_t size = strlen(text) + 1, path_size = strlen(path) + 1;
+    struct remark *remark = malloc(sizeof *remark + size + path_size);
     if (!remark)
         return;
     remark->next = NULL;
     memcpy(remark->text, text, size);
+    remark->path = memcpy(remark->text + size, path, path_size);
     pthread_mutex_lock(&output->lock);
     *(output->remarks ? output->last_remark : &output->remarks) = remark;
     output->last_remark = &remark->next;

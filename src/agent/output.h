@@ -30,6 +30,9 @@ int keel_output_add(struct keel_output *output, struct keel_stream stream, struc
 /* Write text to standard error, after whatever the ranks have written so far. */
 void keel_output_say(struct keel_output *output, const char *text);
 
+/* Likewise, but to the end of a file, if that exists. */
+void keel_output_append(struct keel_output *output, const char *path, const char *text);
+
 /* Wait, but not for longer than `patience_ns`, until all that the ranks have written so far is read.
  * It does not wait while an earlier call is still unanswered. */
 void keel_output_catch_up(struct keel_output *output, int64_t patience_ns);

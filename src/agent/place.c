@@ -39,6 +39,7 @@ void keel_place_take(struct keel_agent *agent, int place)
 void keel_place_restart(struct keel_agent *agent)
 {
     keel_ranks_retire(agent);
+    keel_board_clear_root(agent->board);
     for (int rank = 0; rank < agent->size; rank++)
         agent->board->pages[rank].exited = false;
 }

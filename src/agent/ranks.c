@@ -63,7 +63,7 @@ int keel_ranks_add_process(struct keel_agent *agent, int rank, struct keel_error
     process->pipes = KEEL_NO_PIPES;
     /* An agent that was started again finds the files of the last one. */
     do
-        snprintf(log_name, sizeof log_name, "rank-%d.%d.log", agent->board->first_rank + rank,
+        snprintf(log_name, sizeof log_name, KEEL_RANK_LOG, agent->board->first_rank + rank,
                  agent->ranks[rank].starts++);
     while (faccessat(agent->job_dir, log_name, F_OK, 0) == 0);
     int rc = agent->adoption ? KEEL_OK

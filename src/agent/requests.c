@@ -67,11 +67,7 @@ static int serve_area(const struct keel_connection *connection, const struct kee
 
 static int check_epoch(const struct keel_board *board, uint32_t epoch, struct keel_error *err)
 {
-    if (board->ending)
-        return keel_board_fail_ended(board, err);
-    if (epoch != board->epoch)
-        return keel_fail(err, KEEL_EPEER, "another rank failed; this step is abandoned");
-    return KEEL_OK;
+    return board->ending || epoch != board->epoch ? keel_board_fail(board, err) : KEEL_OK;
 }
 
 static int prepare_answer(struct keel_connection *connection, const struct keel_message *request,

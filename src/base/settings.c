@@ -67,22 +67,40 @@ static bool is_blank(const char *value)
     return !value || value[strspn(value, " \t\r\n\"'")] == '\0';
 }
 
+static int set_from_variable(struct keel_config *config, const struct keel_setting *setting, const char *name,
+                             const char *value, struct keel_error *err)
+{
+    char duration[32];
+    if (setting->counted.unit && strcmp(name, setting->variable) == 0) {
+        int rc = keel_setting_uncount(setting, value, duration, err);
+        return rc != KEEL_OK ? rc : keel_config_set(config, setting, duration, name, err);
+    }
+    bool lenient = setting->lenient && strcmp(name, setting->variable) == 0;
+    int rc = keel_config_set(config, setting, value, name, lenient ? NULL : err);
+    return rc != KEEL_OK && lenient ? keel_config_set(config, setting, setting->initial, name, err) : rc;
+}
+
+static int read_dfs_key(struct keel_config *config, const struct keel_setting *setting,
+                        struct keel_error *err)
+{
+    char *value = NULL;
+    int rc = keel_dfs_find(keel_dfs_key(setting->variable), &value, err);
+    if (value)
+        rc = set_from_variable(config, setting, setting->variable, value, err);
+    free(value);
+    return rc;
+}
+
 static int read_variables(struct keel_config *config, const struct keel_setting *setting,
                           struct keel_error *err)
 {
     struct keel_spellings variables = keel_setting_variables(setting);
     for (size_t i = 0; i < variables.count; i++) {
         const char *name = variables.names[i], *value = getenv(name);
-        if (is_blank(value))
-            continue;
-        char duration[32];
-        if (setting->counted.unit && strcmp(name, setting->variable) == 0) {
-            int rc = keel_setting_uncount(setting, value, duration, err);
-            return rc != KEEL_OK ? rc : keel_config_set(config, setting, duration, name, err);
-        }
-        bool lenient = setting->lenient && strcmp(name, setting->variable) == 0;
-        int rc = keel_config_set(config, setting, value, name, lenient ? NULL : err);
-        return rc != KEEL_OK && lenient ? keel_config_set(config, setting, setting->initial, name, err) : rc;
+        if (keel_dfs_key(name))
+            return read_dfs_key(config, setting, err);
+        if (!is_blank(value))
+            return set_from_variable(config, setting, name, value, err);
     }
     return KEEL_OK;
 }
@@ -156,6 +174,8 @@ static void warn_about_unused_variables(void)
 static int complete_from_environment(struct keel_config *config, struct keel_error *err)
 {
     int rc = read_environment(config, false, err);
+    if (rc == KEEL_OK)
+        rc = keel_dfs_check(err);
     if (rc == KEEL_OK)
         rc = apply_endpoint(config, err);
     if (rc == KEEL_OK)

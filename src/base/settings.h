@@ -12,7 +12,15 @@
 
 enum keel_on_fault { KEEL_ON_FAULT_RECOVER, KEEL_ON_FAULT_EXIT };
 
+enum keel_mismatch_check { KEEL_CHECK_ON, KEEL_CHECK_OFF, KEEL_CHECK_FIRST };
+
 struct keel_origins;
+
+/* What a rank checks of its own operations. */
+struct keel_check_options {
+    int mismatch;       /* enum keel_mismatch_check */
+    int64_t monitor_ns; /* or 0 */
+};
 
 struct keel_net_options {
     char *library;
@@ -45,11 +53,12 @@ struct keel_config {
     struct keel_tls_options tls;
     int64_t max_restarts;       /* or KEEL_AUTO */
     int on_fault;               /* enum keel_on_fault */
-    int64_t stuck_after_ns;     /* or KEEL_AUTO */
+    int64_t stuck_after_ns;     /* or KEEL_AUTO, or KEEL_NEVER */
     int64_t suspect_after_ns;   /* or KEEL_AUTO */
     int64_t connect_timeout_ns; /* or KEEL_AUTO */
     int64_t connect_probe_ns;
-    bool stuck_detection;
+    bool stuck_detection, fault_spreading;
+    struct keel_check_options checks;
     int64_t shutdown_timeout_ns;
     int64_t snapshot_every;
     int64_t record_limit; /* bytes */
@@ -78,8 +87,8 @@ struct keel_config {
  * keel_config_free. */
 int keel_config_load(struct keel_config *config, int argc, char **argv, int *rest, struct keel_error *err);
 
-/* Load only the settings that act inside a rank (log, net, snapshot_every, record_limit), from variables,
- * with no warnings. The others get their defaults. */
+/* Load only the settings that act inside a rank (log, net, checks, snapshot_every, record_limit), from
+ * variables, with no warnings. The others get their defaults. */
 int keel_config_load_rank(struct keel_config *config, struct keel_error *err);
 
 /* Set this process's KEEL_* variables so that keel_config_load_rank in its children gives these values. */

@@ -7,6 +7,7 @@
 
 #define FIELD(member) offsetof(struct keel_config, member)
 #define DAY (86400 * KEEL_SECOND)
+#define HCCL_CONNECT_TIMEOUT .variable = "HCCL_CONNECT_TIMEOUT", .counted = {"seconds", 120, 7200}
 #define TIB (INT64_C(1) << 40)
 
 /* clang-format off */
@@ -49,7 +50,7 @@ const struct keel_setting keel_settings[] = {
     {.name = "retry-times", .variable = "TTP_RETRY_TIMES", .offset = FIELD(retry_times),
      .type = &keel_count_type, .min = 1, .max = 300, .initial = "10",
      .help = "Attempts to reach node 0. The first lasts 1s, and each next one twice as long, up to 2m."},
-    {.name = "join-timeout", .offset = FIELD(join_timeout_ns),
+    {.name = "join-timeout", HCCL_CONNECT_TIMEOUT, .offset = FIELD(join_timeout_ns),
      .type = &keel_duration_type, .min = KEEL_MS, .max = 365 * DAY, .initial = "10m",
      .help = "How long node 0 waits for all nodes to join."},
     {.name = "node-timeout", .offset = FIELD(node_timeout_ns),
@@ -115,25 +116,40 @@ const struct keel_setting keel_settings[] = {
     {.name = "on-fault", .offset = FIELD(on_fault),
      .type = &keel_choice_type, .choices = {"recover", "exit"}, .initial = "recover",
      .help = "Whether a fault starts a recovery or ends the job."},
-    {.name = "stuck-after", .offset = FIELD(stuck_after_ns),
-     .type = &keel_duration_type, .min = KEEL_MS, .max = 365 * DAY, .initial = "auto",
+    {.name = "stuck-after", .variable = "HCCL_EXEC_TIMEOUT", .counted = {"seconds", 1, INT32_MAX, "never"},
+     .offset = FIELD(stuck_after_ns),
+     .type = &keel_duration_type, .min = KEEL_MS, .max = 36500 * DAY, .may_be_never = true, .initial = "auto",
      .help = "How long a rank may keep others waiting before it is replaced; auto is the job's collective "
              "timeout, or 30m if it has none."},
     {.name = "suspect-after", .offset = FIELD(suspect_after_ns),
      .type = &keel_duration_type, .min = KEEL_MS, .max = 365 * DAY, .initial = "auto",
      .help = "How long before such a rank is named as a suspect; auto is 10s or five usual steps, whichever "
              "is longer, but at most half of stuck-after."},
-    {.name = "stuck-detection", .offset = FIELD(stuck_detection),
+    {.name = "stuck-detection", .variable = "HCCL_DFS_CONFIG:stuck_detection", .offset = FIELD(stuck_detection),
      .type = &keel_switch_type, .initial = "on",
      .help = "Name ranks that are stuck, stopped or cut off while the job runs, and replace them."},
-    {.name = "connect-timeout", .offset = FIELD(connect_timeout_ns),
+    {.name = "connect-timeout", HCCL_CONNECT_TIMEOUT, .offset = FIELD(connect_timeout_ns),
      .type = &keel_duration_type, .min = KEEL_MS, .max = 365 * DAY, .initial = "auto",
      .help = "How long ranks wait for one that has not joined or come to the loop, or for a link that has "
              "never worked; auto is stuck-after, but at least 2m."},
-    {.name = "connect-probe", .offset = FIELD(connect_probe_ns),
+    {.name = "connect-probe", .variable = "HCCL_DFS_CONFIG:connection_fault_detection_time",
+     .counted = {"seconds", 20, 7200, "0"}, .offset = FIELD(connect_probe_ns),
      .type = &keel_duration_type, .max = DAY, .initial = "20s",
      .help = "How long after connect-timeout Keel may go on looking for the cause. With 0 the job fails at "
              "once, and no cause is sought."},
+    {.name = "fault-spreading", .variable = "HCCL_DFS_CONFIG:cluster_heartbeat",
+     .offset = FIELD(fault_spreading), .type = &keel_switch_type, .initial = "on",
+     .help = "Name the root of a fault in every rank's log and error. Nodes watch each other regardless."},
+    {.name = "mismatch-check", .variable = "HCCL_DFS_CONFIG:inconsistent_check", .in_rank = true,
+     .offset = FIELD(checks.mismatch), .type = &keel_choice_type, .choices = {"on", "off", "first"},
+     .initial = "on",
+     .help = "Compare what the ranks call in every operation; first is the same as on. With off, another type "
+             "or reduce operation passes if it moves the same bytes."},
+    {.name = "task-monitor", .variable = "HCCL_DFS_CONFIG:task_monitor_interval",
+     .counted = {"ms", 0, 7200000}, .in_rank = true, .offset = FIELD(checks.monitor_ns),
+     .type = &keel_duration_type, .max = DAY, .initial = "0",
+     .help = "Log an operation each time it has waited this much longer, with the keyword StreamTaskMonitor. "
+             "0 is off."},
     {.name = "shutdown-timeout", .torchrun = true, .variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT",
      .offset = FIELD(shutdown_timeout_ns), .type = &keel_duration_type, .max = DAY, .initial = "10s",
      .help = "Time between the signal that asks ranks to end and SIGKILL."},

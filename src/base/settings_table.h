@@ -34,16 +34,18 @@ struct keel_setting {
     char letter;          /* the short flag, if any */
     const char *alias;    /* another long flag */
     bool torchrun;        /* torchrun has it too, so PET_NAME counts */
-    const char *variable; /* the name that it has in other software */
+    const char *variable; /* the name that it has in other software, or HCCL_DFS_CONFIG:KEY */
     bool lenient;         /* there, a value that we do not know means the default */
     struct {
         const char *unit;
         int min, max;
-    } counted;    /* there, if this has a unit, a duration is a whole number of it */
-    bool in_rank; /* ranks read it too */
+        const char *zero; /* if set, 0 is allowed too, and stands for this */
+    } counted;            /* there, if this has a unit, a duration is a whole number of it */
+    bool in_rank;         /* ranks read it too */
     const struct keel_value_type *type;
     size_t offset; /* in struct keel_config */
     int64_t min, max;
+    bool may_be_never;      /* the word "never" gives KEEL_NEVER */
     const char *choices[5]; /* in the order of the enum */
     const char *range;      /* replaces the text made from the type */
     const char *initial;    /* a number whose default is "auto" may be KEEL_AUTO */
@@ -110,6 +112,15 @@ const char *keel_config_source(const struct keel_config *config, const struct ke
 
 int keel_config_read_flags(struct keel_config *config, int argc, char **argv, int *rest,
                            struct keel_error *err);
+
+/* The KEY of a row's variable that is "HCCL_DFS_CONFIG:KEY", else NULL. */
+const char *keel_dfs_key(const char *variable);
+
+/* The last value that the list gives the key, for the caller to free, or NULL. */
+int keel_dfs_find(const char *key, char **value, struct keel_error *err);
+
+/* Refuse an item that has no value, and warn of unknown keys. */
+int keel_dfs_check(struct keel_error *err);
 
 /* Give what is still open the values of the Slurm step that this process is a task of, if any. */
 int keel_config_read_slurm(struct keel_config *config, struct keel_error *err);

@@ -2,6 +2,7 @@
 #include <arpa/inet.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/devices.h"
 #include "base/settings_table.h"
 #include "base/text.h"
@@ -40,6 +41,10 @@ static bool parse_quantity(const struct keel_setting *setting, char *text, int64
 {
     if (is_word(text, "auto") && is_word(setting->initial, "auto")) {
         *number = KEEL_AUTO;
+        return true;
+    }
+    if (is_word(text, "never") && setting->may_be_never) {
+        *number = KEEL_NEVER;
         return true;
     }
     return keel_quantity_parse(text, setting->type->units, number) && *number >= setting->min &&

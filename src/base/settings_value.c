@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/settings_table.h"
 #include "base/text.h"
@@ -37,20 +38,32 @@ static int refuse(const char *text, const char *source, const char *range, struc
     return keel_fail(err, KEEL_EINVAL, "bad value \"%s\" for %s: expected %s", shown, source, range);
 }
 
+static void append_counted_range(const struct keel_setting *setting, char range[KEEL_RANGE_SIZE])
+{
+    bool has_gap = setting->counted.zero && setting->counted.min > 1;
+    keel_append(range, KEEL_RANGE_SIZE, "%s%d to %d", has_gap ? "0 or " : "",
+                setting->counted.zero && !has_gap ? 0 : setting->counted.min, setting->counted.max);
+}
+
 int keel_setting_uncount(const struct keel_setting *setting, const char *text, char duration[32],
                          struct keel_error *err)
 {
-    char copy[KEEL_NAME_SIZE], range[KEEL_RANGE_SIZE];
+    char copy[KEEL_NAME_SIZE], range[KEEL_RANGE_SIZE] = "";
     int64_t count;
     bool fits = snprintf(copy, sizeof copy, "%s", text) < (int)sizeof copy;
     keel_trim(copy);
-    if (fits && keel_quantity_parse(copy, keel_no_units, &count) && count >= setting->counted.min &&
-        count <= setting->counted.max) {
+    if (!fits || !keel_quantity_parse(copy, keel_no_units, &count))
+        count = -1;
+    if (count == 0 && setting->counted.zero) {
+        snprintf(duration, 32, "%s", setting->counted.zero);
+        return KEEL_OK;
+    }
+    if (count >= setting->counted.min && count <= setting->counted.max) {
         snprintf(duration, 32, "%d %s", (int)count, setting->counted.unit);
         return KEEL_OK;
     }
-    snprintf(range, sizeof range, "%d to %d, in whole %s", setting->counted.min, setting->counted.max,
-             setting->counted.unit);
+    append_counted_range(setting, range);
+    keel_append(range, sizeof range, ", in whole %s", setting->counted.unit);
     return refuse(text, setting->variable, range, err);
 }
 
@@ -97,6 +110,8 @@ const char *keel_setting_text(const struct keel_config *config, const struct kee
         return number ? "on" : "off";
     if (setting->type->storage == KEEL_STORE_ENUM)
         return setting->choices[number];
+    if (number == KEEL_NEVER)
+        return "never";
     return number == KEEL_AUTO ? "auto" : keel_quantity_format(buffer, number, setting->type->units);
 }
 
@@ -108,10 +123,10 @@ const char *keel_setting_range(const struct keel_setting *setting, char buffer[K
     buffer[0] = '\0';
     if (type->units) {
         char min[32], max[32];
-        keel_append(buffer, KEEL_RANGE_SIZE, "%s to %s%s",
-                    keel_quantity_format(min, setting->min, type->units),
-                    keel_quantity_format(max, setting->max, type->units),
-                    strcmp(setting->initial, "auto") == 0 ? ", or auto" : "");
+        keel_append(
+            buffer, KEEL_RANGE_SIZE, "%s to %s%s%s", keel_quantity_format(min, setting->min, type->units),
+            keel_quantity_format(max, setting->max, type->units), setting->may_be_never ? ", never" : "",
+            strcmp(setting->initial, "auto") == 0 ? ", or auto" : "");
     }
     for (size_t i = 0; setting->choices[i]; i++) {
         const char *separator = setting->choices[i + 1] ? ", " : " or ";
@@ -119,8 +134,11 @@ const char *keel_setting_range(const struct keel_setting *setting, char buffer[K
     }
     if (type->range)
         keel_append(buffer, KEEL_RANGE_SIZE, "%s", type->range);
-    if (setting->counted.unit)
-        keel_append(buffer, KEEL_RANGE_SIZE, "; %s is %d to %d", setting->variable, setting->counted.min,
-                    setting->counted.max);
+    if (setting->counted.unit) {
+        const char *key = keel_dfs_key(setting->variable);
+        keel_append(buffer, KEEL_RANGE_SIZE, "; %s is ", key ? key : setting->variable);
+        append_counted_range(setting, buffer);
+        keel_append(buffer, KEEL_RANGE_SIZE, " %s", setting->counted.unit);
+    }
     return buffer;
 }

@@ -69,15 +69,36 @@ void keel_board_end(struct keel_board *board)
     keel_board_set_epoch(board, 0);
 }
 
-int keel_board_fail_ended(const struct keel_board *board, struct keel_error *err)
+void keel_board_set_root(struct keel_board *board, const char *message)
 {
-    if (*board->last_words)
-        return keel_fail(err, KEEL_EENDED, "the job is being ended: %s", board->last_words);
-    return keel_fail(err, KEEL_EENDED, "the job is being ended; `keel run` says why");
+    if (board->root_serial & 1)
+        return;
+    snprintf(board->root, sizeof board->root, "%s", message);
+    board->root_serial++;
+}
+
+void keel_board_clear_root(struct keel_board *board)
+{
+    board->root_serial += board->root_serial & 1;
+}
+
+int keel_board_fail(const struct keel_board *board, struct keel_error *err)
+{
+    bool ending = board->ending;
+    int code = ending ? KEEL_EENDED : KEEL_EPEER;
+    if (board->root_serial & 1)
+        return keel_fail(err, code, "%s: %.*s", ending ? "the job is being ended" : "this step is abandoned",
+                         (int)sizeof board->root, board->root);
+    if (ending && *board->last_words)
+        return keel_fail(err, code, "the job is being ended: %s", board->last_words);
+    return keel_fail(err, code, "%s",
+                     ending ? "the job is being ended; `keel run` says why"
+                            : "another rank failed; this step is abandoned");
 }
 
 void keel_board_resume(struct keel_board *board, struct keel_resume resume)
 {
+    keel_board_clear_root(board);
     board->resume_generation = resume.generation;
     board->resume_frontier = resume.frontier;
     board->resumed_epoch = board->epoch;

@@ -132,7 +132,9 @@ struct keel_board {
     _Atomic uint32_t store_changes;
     _Atomic uint32_t met_in[KEEL_PARTIES]; /* the epoch for which the agent has the party's addresses */
     _Atomic uint32_t courier_bell;         /* rings whenever all ranks' bells do */
-    struct keel_page pages[];              /* by local rank; the layout's first ranks follow */
+    _Atomic uint32_t root_serial; /* odd while `root` holds the fault that the job has yet to get over */
+    char root[900];
+    struct keel_page pages[]; /* by local rank; the layout's first ranks follow */
 };
 
 size_t keel_board_size(int ranks, int nodes);
@@ -161,8 +163,12 @@ void keel_board_set_epoch(struct keel_board *board, uint32_t epoch);
 /* End all waits for good. The epoch becomes 0, in which nothing runs. */
 void keel_board_end(struct keel_board *board);
 
-/* The error that operations then get: KEEL_EENDED. */
-int keel_board_fail_ended(const struct keel_board *board, struct keel_error *err);
+/* Keeps the first fault until the loop resumes or the root is cleared: later ones follow from it. */
+void keel_board_set_root(struct keel_board *board, const char *message);
+void keel_board_clear_root(struct keel_board *board);
+
+/* The error of an operation whose epoch is over: KEEL_EENDED or KEEL_EPEER, with the root if it is known. */
+int keel_board_fail(const struct keel_board *board, struct keel_error *err);
 
 void keel_board_resume(struct keel_board *board, struct keel_resume resume);
 void keel_board_ring_all(struct keel_board *board);

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/settings_table.h"
 #include "cli/cli.h"
 
@@ -37,7 +38,7 @@ static json_t *value_as_json(const struct keel_config *config, const struct keel
         return json_boolean(keel_setting_number(config, setting));
     int64_t number = storage == KEEL_STORE_INT64 ? keel_setting_number(config, setting) : KEEL_AUTO;
     char buffer[32];
-    if (number == KEEL_AUTO)
+    if (number == KEEL_AUTO || number == KEEL_NEVER)
         return text_as_json(keel_setting_text(config, setting, buffer));
     return setting->type == &keel_duration_type ? json_real((double)number / 1e9) : json_integer(number);
 }

@@ -9,7 +9,7 @@
 #include "board/bell.h"
 
 struct keel_engine *keel_engine_create(struct keel_board *board, int rank, struct keel_client *client,
-                                       uint32_t epoch, void *owner)
+                                       uint32_t epoch, struct keel_check_options checks, void *owner)
 {
     struct keel_engine *engine = malloc(sizeof *engine);
     if (!engine)
@@ -19,6 +19,7 @@ struct keel_engine *keel_engine_create(struct keel_board *board, int rank, struc
                                    .rank = rank,
                                    .client = client,
                                    .owner = owner,
+                                   .checks = checks,
                                    .epoch = epoch};
     pthread_mutex_init(&engine->lock, NULL);
     return engine;
@@ -43,13 +44,21 @@ void keel_engine_destroy(struct keel_engine *engine)
     free(engine);
 }
 
-static int fail_interrupted(const struct keel_engine *engine, struct keel_error *err)
+void keel_engine_log_root(struct keel_engine *engine, const char *text)
+{
+    /* A mismatch is found here before the agent shows it, under the next serial. */
+    uint32_t serial = engine->board->root_serial | 1;
+    if (atomic_exchange(&engine->logged_root, serial) != serial)
+        keel_log(KEEL_ERROR, "a fault in the job: %.*s", (int)sizeof engine->board->root, text);
+}
+
+static int fail_interrupted(struct keel_engine *engine, struct keel_error *err)
 {
     if (engine->orphaned)
         return keel_fail(err, KEEL_EENDED, "the job is over: its agent is gone");
-    if (engine->board->ending)
-        return keel_board_fail_ended(engine->board, err);
-    return keel_fail(err, KEEL_EPEER, "another rank failed; this step is abandoned");
+    if (engine->board->root_serial & 1)
+        keel_engine_log_root(engine, engine->board->root);
+    return keel_board_fail(engine->board, err);
 }
 
 int keel_engine_check(struct keel_engine *engine, struct keel_error *err)

@@ -37,7 +37,7 @@ struct keel_engine;
 
 /* `owner` is what keel_group_owner and keel_request_owner return. */
 struct keel_engine *keel_engine_create(struct keel_board *board, int rank, struct keel_client *client,
-                                       uint32_t epoch, void *owner);
+                                       uint32_t epoch, struct keel_check_options checks, void *owner);
 
 /* In a job of several nodes: open the net. From then on the engine meets the other ranks in every epoch. */
 int keel_engine_connect(struct keel_engine *engine, const struct keel_net_options *options,

@@ -38,6 +38,8 @@ struct keel_engine {
     int rank; /* in the world */
     struct keel_client *client;
     void *owner;
+    struct keel_check_options checks;
+    _Atomic uint32_t logged_root; /* the board's serial of the last */
     _Atomic uint32_t epoch;
     _Atomic bool orphaned; /* the agent is gone, or has disowned this process */
     uint32_t stamp;
@@ -96,8 +98,9 @@ struct keel_request {
     struct keel_op op;
     struct keel_label label;
     uint64_t note;
-    int status;       /* KEEL_PENDING until it ends */
-    bool told_absent; /* the agent knows that the rank it waits for has exited */
+    int status;                              /* KEEL_PENDING until it ends */
+    bool told_absent;                        /* the agent knows that the rank it waits for has exited */
+    int64_t slow_since_ns, intervals_logged; /* for the task monitor */
 
     const struct keel_algorithm *algorithm;
     keel_kernel *kernel;
@@ -120,6 +123,7 @@ void keel_lane_fail(struct keel_lane *lane, const struct keel_error *why);
 bool keel_engine_progress(struct keel_engine *engine);
 void keel_engine_ring(struct keel_engine *engine, int world_rank);
 void keel_engine_tell_absent(struct keel_engine *engine, int world_rank);
+void keel_engine_log_root(struct keel_engine *engine, const char *text); /* once for each fault */
 
 /* A transfer cannot be called back. To free a caller's buffer in mid-epoch, the post must stop. */
 void keel_engine_cut_off(struct keel_engine *engine);
@@ -145,6 +149,9 @@ void keel_engine_show_wait(struct keel_engine *engine, enum keel_wait kind,
                            const struct keel_request *request);
 void keel_engine_hide_wait(struct keel_engine *engine);
 void keel_engine_on_pong(struct keel_engine *engine, int sender);
+
+/* monitor.c. A wait is about to sleep, and the monitor is on. */
+void keel_request_monitor(struct keel_request *request);
 
 /* wait.c. Unlocks the engine while it pauses. Returns whether the request has ended. */
 bool keel_request_await(struct keel_request *request, int64_t deadline, const _Atomic bool *give_up);
@@ -185,11 +192,17 @@ bool keel_inquiry_found_calling(const struct keel_lane *lane, int member);
 /* A lane that spans nodes says whether it has moved. Returns that. */
 bool keel_lane_note(struct keel_lane *lane, bool moved);
 
+/* op.c: whether the calls send the same messages, whatever their types and reductions make of the bytes. */
+bool keel_calls_move_alike(struct keel_call a, struct keel_call b);
+
 /* The counts of an all-to-all-v are balances, which differ by design. */
-static inline bool keel_labels_match(const struct keel_label *a, const struct keel_label *b)
+static inline bool keel_labels_match(const struct keel_engine *engine, const struct keel_label *a,
+                                     const struct keel_label *b)
 {
     size_t size = a->call.kind == KEEL_CALL_ALLTOALLV ? offsetof(struct keel_call, count) : sizeof a->call;
-    return a->stamp == b->stamp && memcmp(&a->call, &b->call, size) == 0;
+    return a->stamp == b->stamp &&
+           (memcmp(&a->call, &b->call, size) == 0 ||
+            (engine->checks.mismatch == KEEL_CHECK_OFF && keel_calls_move_alike(a->call, b->call)));
 }
 
 /* mismatch.c: the members' first labels differ. Tells the agent, and fails the group's collectives. */
@@ -197,6 +210,7 @@ void keel_group_break(struct keel_group *group, struct keel_request *request);
 
 /* The request waits for members that have closed its stamp. Fails it, once it is clear who is to blame. */
 void keel_request_unmatched(struct keel_request *request, uint32_t stamp);
+void keel_label_describe(const struct keel_label *label, bool with_place, char *text, size_t size);
 void keel_pipe_mismatch(struct keel_request *receive, const struct keel_label *sent);
 
 /* pipe.c */

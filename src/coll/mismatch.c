@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/majority.h"
 
-static void describe(const struct keel_label *label, bool with_place, char *text, size_t size)
+void keel_label_describe(const struct keel_label *label, bool with_place, char *text, size_t size)
 {
     char call[160], place[32] = "";
     keel_call_describe(label->call, call, sizeof call);
@@ -26,8 +26,8 @@ static void explain(struct keel_request *request, int rank_a, const struct keel_
                     const struct keel_label *b)
 {
     char text_a[200], text_b[200];
-    describe(a, a->stamp != b->stamp, text_a, sizeof text_a);
-    describe(b, a->stamp != b->stamp, text_b, sizeof text_b);
+    keel_label_describe(a, a->stamp != b->stamp, text_a, sizeof text_a);
+    keel_label_describe(b, a->stamp != b->stamp, text_b, sizeof text_b);
     keel_error_set(&request->error, KEEL_EMISMATCH,
                    "ranks disagree: rank %d called %s, but rank %d called %s", rank_a, text_a, rank_b,
                    text_b);
@@ -35,6 +35,7 @@ static void explain(struct keel_request *request, int rank_a, const struct keel_
 
 static void report(const struct keel_request *request, const int *culprits, int count)
 {
+    keel_engine_log_root(request->engine, request->error.text);
     keel_client_fatal(request->engine->client, request->engine->epoch, KEEL_FAULT_MISMATCH, culprits, count,
                       request->error.text);
 }
@@ -44,9 +45,10 @@ static const struct keel_label *label_of(const struct keel_group *group, int ran
     return group->labels ? &group->labels[rank] : &keel_group_slot(group, rank, 0)->label;
 }
 
-static bool same_label(const void *group, int a, int b)
+static bool same_label(const void *context, int a, int b)
 {
-    return keel_labels_match(label_of(group, a), label_of(group, b));
+    const struct keel_group *group = context;
+    return keel_labels_match(group->lane.engine, label_of(group, a), label_of(group, b));
 }
 
 static void blame_minority(struct keel_group *group, struct keel_request *request)
@@ -125,7 +127,7 @@ void keel_request_unmatched(struct keel_request *request, uint32_t stamp)
         return;
     }
     char call[200];
-    describe(&request->lane->head->label, true, call, sizeof call);
+    keel_label_describe(&request->lane->head->label, true, call, sizeof call);
     keel_error_set(&request->error, KEEL_EMISMATCH, "ranks disagree: rank %d called %s, but rank %d %s",
                    group->members[group->rank], call, request->lane->awaited,
                    stamp == KEEL_STAMP_PROLOGUE ? "reached the loop without it"

@@ -106,6 +106,17 @@ struct keel_call keel_op_call(const struct keel_group *group, const struct keel_
     return call;
 }
 
+static size_t widening_of(struct keel_call call)
+{
+    return keel_call_traits[call.kind].reduces ? keel_stages_find(call.type, call.reduction).widening : 1;
+}
+
+bool keel_calls_move_alike(struct keel_call a, struct keel_call b)
+{
+    return a.kind == b.kind && a.root == b.root && (a.count == b.count || a.kind == KEEL_CALL_ALLTOALLV) &&
+           keel_type_size(a.type) == keel_type_size(b.type) && widening_of(a) == widening_of(b);
+}
+
 void keel_call_describe(struct keel_call call, char *text, size_t size)
 {
     if (call.kind == KEEL_CALL_BARRIER || call.kind >= KEEL_CALL_KINDS || call.type >= KEEL_TYPE_COUNT ||

@@ -93,7 +93,7 @@ static bool accept_message(struct keel_request *receive, const struct keel_label
 {
     struct keel_label wanted = receive->label;
     wanted.call.kind = KEEL_CALL_SEND;
-    if (keel_labels_match(sent, &wanted))
+    if (keel_labels_match(receive->engine, sent, &wanted))
         return true;
     keel_pipe_mismatch(receive, sent);
     keel_request_finish(receive, KEEL_EMISMATCH);

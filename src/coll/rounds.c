@@ -77,7 +77,7 @@ static bool labels_agree(struct keel_group *group, struct keel_request *request)
         if (rank == group->rank)
             continue;
         const struct keel_label *label = &keel_group_slot(group, rank, 0)->label;
-        if (!keel_labels_match(label, own))
+        if (!keel_labels_match(request->engine, label, own))
             return false;
         balance += label->call.count;
         request->rounds = KEEL_GREATER(request->rounds, label->rounds);

@@ -132,7 +132,8 @@ static void merge(const struct keel_task *task, struct summary *to, const struct
                   const struct summary *right)
 {
     struct summary merged = *left;
-    merged.differs |= right->differs || !keel_labels_match(&left->label, &right->label);
+    merged.differs |=
+        right->differs || !keel_labels_match(task->group->lane.engine, &left->label, &right->label);
     if (merged.differs) {
         merged.size = 0;
     } else if (merged.label.call.kind == KEEL_CALL_ALLTOALLV) {
@@ -205,7 +206,8 @@ void keel_summit_begin(struct keel_summit *summit, const struct keel_task *task)
 static bool can_sum_in_output(const struct keel_summit *summit, const struct keel_task *task)
 {
     return task->shape.size == 2 && task->shape.kind == KEEL_CALL_ALLREDUCE && task->shape.widening == 1 &&
-           summit->own->size > 0 && keel_labels_match(&summit->own->label, &summit->other->label);
+           summit->own->size > 0 &&
+           keel_labels_match(task->group->lane.engine, &summit->own->label, &summit->other->label);
 }
 
 static void descend(struct keel_summit *summit, const struct keel_task *task)

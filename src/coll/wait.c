@@ -67,7 +67,8 @@ static bool pause_once(struct keel_engine *engine, struct pace *pace, int64_t de
 
 static int64_t longest_sleep(struct keel_engine *engine)
 {
-    return engine->post ? keel_post_rest(engine->post) : KEEL_NEVER;
+    int64_t longest = engine->post ? keel_post_rest(engine->post) : KEEL_NEVER;
+    return engine->checks.monitor_ns ? KEEL_LESSER(longest, engine->checks.monitor_ns / 4) : longest;
 }
 
 /* With the engine locked. However many threads sleep at once, the time counts once. */
@@ -148,6 +149,8 @@ static bool progress_watching(struct keel_request *request)
         keel_engine_inquire(engine, request->lane);
     if (!moved && request->status == KEEL_PENDING)
         keel_engine_show_wait(engine, KEEL_WAIT_PEER, request);
+    if (engine->checks.monitor_ns && request->status == KEEL_PENDING)
+        keel_request_monitor(request);
     return moved;
 }
 

@@ -65,7 +65,7 @@ void keel_post_enter(struct keel_post *post, uint32_t epoch)
 {
     clear(post);
     if (epoch == 0)
-        keel_board_fail_ended(post->meeting.board, &post->stopped);
+        keel_board_fail(post->meeting.board, &post->stopped);
     else if (keel_meeting_enter(&post->meeting, epoch, &post->stopped) == KEEL_OK)
         post->stopped.code = KEEL_OK;
     else

@@ -106,7 +106,8 @@ static int open_log(struct keel_job *job, struct keel_error *err)
 static int open_groups(struct keel_job *job, struct keel_error *err)
 {
     int size = job->board->world, *all = malloc((size_t)size * sizeof *all);
-    if (!all || !(job->engine = keel_engine_create(job->board, job->rank, job->client, job->epoch, job))) {
+    if (!all || !(job->engine = keel_engine_create(job->board, job->rank, job->client, job->epoch,
+                                                   job->config.checks, job))) {
         free(all);
         return keel_fail_nomem(err);
     }

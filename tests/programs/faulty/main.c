@@ -25,6 +25,8 @@ static uint32_t unprotected;
 
 static int check(int rc)
 {
+    if (rc == KEEL_EPEER)
+        printf("rank %d is interrupted: %s\n", rank, err.text);
     if (rc >= 0 || rc == KEEL_EPEER)
         return rc;
     printf("rank %d got error %d: %s\n", rank, rc, err.text);
@@ -87,6 +89,11 @@ static int average(const char *act)
     faults_trap(act, gradients, sizeof gradients);
     if (is(act, "skip"))
         return KEEL_OK;
+    if (is(act, "root-0") || is(act, "root-1"))
+        return check(keel_broadcast(world, gradients, WEIGHTS, KEEL_FLOAT32, is(act, "root-1"), NULL, &err));
+    if (is(act, "int16") || is(act, "float16"))
+        return check(keel_allreduce(world, gradients, gradients, WEIGHTS,
+                                    is(act, "int16") ? KEEL_INT16 : KEEL_FLOAT16, KEEL_SUM, NULL, &err));
     if (is(act, "barrier"))
         return check(keel_barrier(world, NULL, &err));
     return check(keel_allreduce(world, gradients, gradients, WEIGHTS - is(act, "count"),
