@@ -71,7 +71,7 @@ def compare_detection(setup: Setup) -> bool:
 
 def allreduce_on_nodes(setup: Setup) -> str:
     agent = [*allreduce.confine(), *setup.keel_run(1)]
-    program = [setup.built("bench/allreduce-keel"), *allreduce.SIZES]
+    program: Command = [setup.built("bench/allreduce-keel"), *allreduce.SIZES]
     with start_nodes(setup, allreduce.CORES, agent, program) as agents:
         return "".join([job.finish() for job in agents])
 
