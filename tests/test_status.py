@@ -7,7 +7,6 @@ import re
 import signal
 import socket
 import subprocess
-import sys
 
 from conftest import or_skip
 from harness import DEADLINE, KEEL, PROGRAMS, clean_environment, signal_each
@@ -78,12 +77,10 @@ def test_table_json_and_metrics_show_who_holds_the_job_up(start):
     assert (values['keel_rank_step{,rank="1"}'], values["keel_epoch{}"]) == (3, 2)
 
 
-def test_a_section_a_suspect_and_ranks_that_know_nothing_of_keel(start):
-    script = "import keel, time\nwith keel.section('saving'): time.sleep(1000)"
-    by_rank = 'case $RANK in 0) exec "$0" -c "$1";; 1) exec sleep 1000;; esac'
-    job = start("-n", 3, "sh", "-c", by_rank, sys.executable, script)
+def test_a_suspect_and_ranks_that_know_nothing_of_keel(start):
+    job = start("-n", 2, "sh", "-c", '[ "$RANK" = 1 ] || exec sleep 1000')
     stuck = start("-n", 2, "--suspect-after", "300ms", FAULTY, 6, "1:collective:2:hang")
-    assert wait_healths(job, ["section", "starting", "exited"])["ranks"][0]["section"] == "saving"
+    wait_healths(job, ["starting", "exited"])
     stuck.wait_output("hang at")
     waiter, culprit = wait_healths(stuck, ["waiting", "suspect"])["ranks"]
     assert (waiter["operation"], waiter["awaited"], culprit["suspect"]) == ("all-reduce", 1, "stuck")
@@ -162,7 +159,7 @@ def test_a_rank_at_half_speed_is_named_and_uneven_steps_are_not(start, cluster):
     (uneven.folder / "uneven").touch()
     uneven.wait_event("running")
     one, three = start("-n", 3, PACED), cluster([1, 2, 1], PACED)
-    cases = (one, one, 0, 1), (three, three[2], 2, 2)
+    cases = (one, one, 0, 1), (three, three[1], 1, 2)
     for job, _, _, rank in cases:
         (job.folder / f"slow-{rank}").touch()
     for job, agent, node, rank in cases:

@@ -180,7 +180,6 @@ static bool between_events(struct keel_agent *agent)
     }
     if (!agent->cluster && agent->health != KEEL_CHECKING && !agent->ending)
         keel_membership_join(agent);
-    keel_desk_open(agent);
     keel_place_hold_if_adrift(agent);
     keel_ranks_start_due(agent);
     if (agent->adoption)
@@ -194,6 +193,7 @@ static void supervise(struct keel_agent *agent)
 {
     struct keel_inherited inherited = keel_leftovers_inherited();
     keel_hooks_check_health(agent);
+    keel_desk_open(agent);
     keel_stragglers_start(agent);
     while (between_events(agent) && event_base_loop(agent->base, EVLOOP_ONCE) == 0)
         continue;

@@ -196,8 +196,10 @@ void keel_desk_close(struct keel_agent *agent)
 {
     if (!agent->desk)
         return;
-    while (agent->desk->callers)
-        dismiss(agent->desk->callers);
+    for (struct keel_caller *caller = agent->desk->callers, *next; caller; caller = next) {
+        next = caller->next;
+        dismiss(caller);
+    }
     stop_listening(agent->desk);
     free(agent->desk);
     agent->desk = NULL;

@@ -14,7 +14,7 @@
 struct keel_agent;
 struct keel_caller;
 
-/* Between events: listen under the job's id, which changes when the agent joins a job. */
+/* Listen under the job's id. To be called again when that may have changed, as on joining a job. */
 void keel_desk_open(struct keel_agent *agent);
 
 /* Every request must have been answered. */

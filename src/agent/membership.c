@@ -63,6 +63,7 @@ static void begin(struct keel_agent *agent)
         return;
     agent->begun = true;
     memcpy(agent->job_id, roster->job_id, sizeof agent->job_id);
+    keel_desk_open(agent);
     if (agent->peers && keel_agent_open_job_dir(agent, &err) != KEEL_OK)
         keel_agent_say(agent, KEEL_WARNING, "%s", err.text);
     keel_log(KEEL_INFO, "job %s starts %d ranks of %s", agent->job_id,

@@ -32,7 +32,7 @@ static void set_text(json_t *rank, const char *key, const char *text)
 
 static void set_seconds(json_t *rank, const char *key, int64_t ns)
 {
-    json_object_set_new(rank, key, json_real((double)(ns / 1000) / 1e6));
+    json_object_set_new(rank, key, json_real((double)ns / 1e9));
 }
 
 /* The name is the program's, and ends up on a terminal. */

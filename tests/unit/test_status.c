@@ -81,7 +81,8 @@ static void ranks_that_all_differ_still_fit_a_screen(void **state)
     (void)state;
     for (int rank = 0; rank < WORLD; rank++) {
         ranks[rank].step = rank % 2 ? (uint64_t)rank * 1000003 : 0;
-        strcpy(ranks[rank].section, rank % 2 ? "\033[2J\xff\n" : "éééééééééééééééééééééééééééééé");
+        snprintf(ranks[rank].section, sizeof ranks[rank].section, "%s",
+                 rank % 2 ? "\033[2J\xff\n" : "éééééééééééééééééééééééééééééé");
     }
     ranks[7777].suspected = KEEL_FAULT_STUCK;
     print();

@@ -28,5 +28,6 @@ int main(void)
         if (exists("enough"))
             keel_stop(job);
     }
+    keel_leave(job);
     return rc < 0 && fprintf(stderr, "%s\n", err.text) > 0;
 }
