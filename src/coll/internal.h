@@ -199,10 +199,10 @@ bool keel_calls_move_alike(struct keel_call a, struct keel_call b);
 static inline bool keel_labels_match(const struct keel_engine *engine, const struct keel_label *a,
                                      const struct keel_label *b)
 {
-    size_t size = a->call.kind == KEEL_CALL_ALLTOALLV ? offsetof(struct keel_call, count) : sizeof a->call;
+    bool same = memcmp(&a->call, &b->call, offsetof(struct keel_call, count)) == 0 &&
+                (a->call.count == b->call.count || a->call.kind == KEEL_CALL_ALLTOALLV);
     return a->stamp == b->stamp &&
-           (memcmp(&a->call, &b->call, size) == 0 ||
-            (engine->checks.mismatch == KEEL_CHECK_OFF && keel_calls_move_alike(a->call, b->call)));
+           (same || (engine->checks.mismatch == KEEL_CHECK_OFF && keel_calls_move_alike(a->call, b->call)));
 }
 
 /* mismatch.c: the members' first labels differ. Tells the agent, and fails the group's collectives. */
