@@ -87,7 +87,6 @@ FRAME linger(const char *how)
                 {"spin", linger_spin},
                 {"doze", linger_doze}};
     struct sigaction urgent, resized;
-    signal(SIGURG, disturbed);
     puts("lingering");
     fflush(stdout);
     for (size_t i = 0; i < sizeof ways / sizeof *ways; i++)
@@ -108,6 +107,7 @@ int main(int argc, char **argv)
     if (argc < 2 || pipe(release_pipe) < 0)
         return 2;
     sigaction(SIGUSR1, &(struct sigaction){.sa_handler = release}, NULL);
+    sigaction(SIGURG, &(struct sigaction){.sa_handler = disturbed}, NULL);
     check(keel_join(&job, &err));
     struct keel_group *world = keel_world(job);
     bool lingers = keel_rank(world) == keel_size(world) - 1 && !keel_is_replacement(job);
