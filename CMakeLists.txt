@@ -59,7 +59,7 @@ keel_folder(job keel_coll keel_state)
 target_include_directories(keel_job SYSTEM PRIVATE ${PMIX_INCLUDE_DIRS})
 keel_folder(status keel_board keel_wire PkgConfig::JANSSON)
 keel_folder(agent keel_status keel_watch keel_control keel_link keel_wire PkgConfig::JANSSON
-            PkgConfig::LIBEVENT PkgConfig::XXHASH PkgConfig::LIBDW ${CMAKE_DL_LIBS})
+            keel_kernels PkgConfig::LIBEVENT PkgConfig::XXHASH PkgConfig::LIBDW ${CMAKE_DL_LIBS})
 keel_folder(watch keel_board)
 add_subdirectory(rules)
 keel_folder(diagnose keel_watch keel_rules PkgConfig::JANSSON PkgConfig::XXHASH ${CMAKE_DL_LIBS})

@@ -91,6 +91,11 @@ KEEL_API bool keel_step_repeated(const struct keel_job *job);
 /* Make the current step the last, on every rank. One rank's call is enough. */
 KEEL_API void keel_stop(struct keel_job *job);
 
+/* Declare long work on this rank, such as an evaluation, so that it is not taken for stuck: for timeout_ms,
+ * or without limit if that is not positive. The next call ends the section; with name NULL it begins none.
+ * name is copied, up to 63 bytes, and shown in messages. */
+KEEL_API void keel_section(struct keel_job *job, const char *name, int timeout_ms);
+
 /* ---- Groups ---- */
 
 /* Make a group of the given world ranks, which become its ranks 0..size-1. Only the members call this,

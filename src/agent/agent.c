@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "agent/leftovers.h"
+#include "agent/records.h"
 #include "agent/stacks.h"
 #include "base/error.h"
 #include "base/memfd.h"
@@ -205,6 +206,7 @@ static void supervise(struct keel_agent *agent)
     keel_stragglers_stop(agent);
     keel_desk_close(agent);
     keel_peers_close(agent->peers);
+    keel_records_finish(agent);
     keel_output_await_ends(agent->output, 200 * KEEL_MS);
     keel_leftovers_sweep(&inherited, KEEL_TIME_TO_DIE);
 }

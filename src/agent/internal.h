@@ -63,6 +63,7 @@ struct keel_rank {
     struct keel_process *process; /* NULL once it has ended or been retired */
     int starts;
     int last_id;
+    pid_t last_pid;
     enum { KEEL_RANK_SERVED, KEEL_RANK_DEAD, KEEL_RANK_DUE } need; /* dead until the next epoch, then due */
     int64_t exited_ns;
     struct keel_sight sight;
@@ -123,6 +124,8 @@ struct keel_agent {
     struct keel_gathering *gatherings;
     struct keel_look *looks;
     struct keel_desk *desk;
+    struct keel_capture *captures;
+    int captures_made;
     enum keel_health health;
     struct keel_vigil vigil;
     struct keel_stragglers stragglers;

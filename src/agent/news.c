@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "agent/spreading.h"
+#include "agent/records.h"
 #include "base/text.h"
 
 /* In a larger job only the controller prints what concerns other nodes: srun would show every copy. */
@@ -51,6 +52,7 @@ static void tell_stack(struct keel_agent *agent, const struct keel_item *news, j
 /* Takes over the fault. With no news, it is what this node alone has found. */
 static void tell_fault(struct keel_agent *agent, const struct keel_item *news, json_t *fault)
 {
+    keel_records_save(agent, fault);
     keel_events_write(agent->events, "fault", json_incref(fault));
     say(agent, news, KEEL_ERROR, "%s", text_in(fault, "message"));
     if (!news || news->kind != KEEL_ITEM_LOST || !news->loss.harmless)
@@ -84,6 +86,8 @@ static void tell_note(struct keel_agent *agent, const struct keel_item *news)
         keel_events_write(agent->events, "started", json_incref(started));
     if (*text_in(note, "say") && foreign && !agent->ending)
         say(agent, news, KEEL_WARNING, "%s", text_in(note, "say"));
+    if (json_object_get(note, "records"))
+        keel_records_save(agent, NULL);
     if (*text_in(note, "verdict"))
         keel_agent_give_up(agent, "%s", text_in(note, "verdict"));
     if (json_object_get(note, "disorder") && agent->board)

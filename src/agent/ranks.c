@@ -32,6 +32,7 @@ void keel_process_born(struct keel_agent *agent, struct keel_process *process, p
         kill(pid, SIGKILL);
         return;
     }
+    agent->ranks[process->rank].last_pid = pid;
     if (agent->held)
         kill(pid, SIGSTOP);
     keel_report_start(agent, process);

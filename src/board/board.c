@@ -39,6 +39,7 @@ void keel_board_init(struct keel_board *board, struct keel_layout layout, bool c
     board->nodes = layout.nodes;
     memcpy(board->pages + ranks, layout.first_ranks, ((size_t)layout.nodes + 1) * sizeof(int32_t));
     board->crowded = crowded;
+    board->born = keel_moment_now();
     board->epoch = 1;
     for (int rank = 0; rank < ranks; rank++) {
         struct keel_page *page = &board->pages[rank];

@@ -10,6 +10,7 @@
 
 #include <keel/keel.h>
 
+#include "base/ticks.h"
 #include "base/util.h"
 #include "board/call.h"
 
@@ -39,7 +40,12 @@ enum keel_wait {
 struct keel_call_note {
     uint64_t group;
     struct keel_call call;
-    bool finished;
+    uint64_t began, ended; /* in ticks */
+    uint64_t step;
+    uint32_t epoch;
+    uint32_t number; /* of a collective among its group's in the epoch, from 1 */
+    int32_t peer;    /* of a send or receive: a world rank */
+    bool finished, failed;
 };
 
 struct keel_page {
@@ -124,6 +130,7 @@ struct keel_board {
     int node, nodes;
     char address[64]; /* the numeric IP address by which the other nodes' agents reach this one */
     bool crowded;     /* more ranks than processors: a spinning rank would hold up the one it waits for */
+    struct keel_moment born;
     _Atomic uint32_t epoch;
     _Atomic bool ending;
     char last_words[512];           /* why, if the ranks are to say it; set before `ending` */
@@ -189,14 +196,20 @@ const struct keel_call *keel_page_open_call(const struct keel_page *page);
 /* Where the rank is, as in "in step 17, inside all-reduce". Empty if it never joined. */
 void keel_page_describe(const struct keel_page *page, char *text, size_t size);
 
-static inline uint64_t keel_page_note_call(struct keel_page *page, uint64_t group, struct keel_call call)
+static inline uint64_t keel_page_note_call(struct keel_page *page, struct keel_call_note note)
 {
-    page->recent[page->calls % KEEL_RECENT_CALLS] = (struct keel_call_note){.group = group, .call = call};
+    note.began = keel_ticks();
+    note.step = atomic_load_explicit(&page->step, memory_order_relaxed);
+    page->recent[page->calls % KEEL_RECENT_CALLS] = note;
     return page->calls++;
 }
 
-static inline void keel_page_note_finish(struct keel_page *page, uint64_t number)
+static inline void keel_page_note_finish(struct keel_page *page, uint64_t number, bool failed)
 {
-    if (page->calls - number <= KEEL_RECENT_CALLS)
-        page->recent[number % KEEL_RECENT_CALLS].finished = true;
+    struct keel_call_note *note = &page->recent[number % KEEL_RECENT_CALLS];
+    if (page->calls - number > KEEL_RECENT_CALLS)
+        return;
+    note->ended = keel_ticks();
+    note->failed = failed;
+    note->finished = true;
 }

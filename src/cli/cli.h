@@ -10,6 +10,7 @@ int keel_cli_config(int argc, char **argv);
 int keel_cli_courier(int argc, char **argv);
 int keel_cli_diagnose(int argc, char **argv);
 int keel_cli_parse(int argc, char **argv);
+int keel_cli_trace(int argc, char **argv);
 
 /* Diagnose a failed job's logs, and say on standard error what that adds to the agent's words. */
 void keel_cli_explain_failure(char *log_folder);

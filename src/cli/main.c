@@ -16,6 +16,7 @@ static const struct command {
     {"config", keel_cli_config, "show every setting, its value and where that came from"},
     {"diagnose", keel_cli_diagnose, "read a job's logs: say why it failed, and which rank is to blame"},
     {"parse", keel_cli_parse, "reduce a node's logs to a small file for `keel diagnose`"},
+    {"trace", keel_cli_trace, "turn the records of the ranks' last collectives into a trace for Perfetto"},
 };
 
 static void print_usage(FILE *out)

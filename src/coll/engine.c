@@ -144,7 +144,7 @@ void keel_request_finish(struct keel_request *request, int status)
         free(request->in_offsets);
     if (status == KEEL_OK && request->op.on_success)
         request->op.on_success(request->op.context, request->op.out);
-    keel_page_note_finish(request->engine->page, request->note);
+    keel_page_note_finish(request->engine->page, request->note, status != KEEL_OK);
     request->status = status;
 }
 
@@ -204,6 +204,18 @@ static int find_lane(struct keel_request *request, struct keel_lane **lane, stru
     return rc == KEEL_OK ? keel_request_plan(request, err) : rc;
 }
 
+static void note_on_page(struct keel_request *request)
+{
+    struct keel_group *group = request->group;
+    struct keel_call_note note = {
+        .group = group->key, .call = request->label.call, .epoch = request->engine->epoch};
+    if (request->op.kind >= KEEL_CALL_SEND)
+        note.peer = group->members[request->op.peer];
+    else
+        note.number = ++group->noted;
+    request->note = keel_page_note_call(request->engine->page, note);
+}
+
 static int enqueue(struct keel_request *request, struct keel_group *group, const struct keel_op *op,
                    struct keel_error *err)
 {
@@ -221,7 +233,7 @@ static int enqueue(struct keel_request *request, struct keel_group *group, const
     int rc = keel_engine_check(engine, err);
     if (rc != KEEL_OK || (rc = find_lane(request, &lane, err)) != KEEL_OK)
         return rc;
-    request->note = keel_page_note_call(engine->page, group->key, request->label.call);
+    note_on_page(request);
     keel_lane_push(lane, request);
     return KEEL_OK;
 }

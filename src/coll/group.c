@@ -90,6 +90,7 @@ void keel_group_unmap(struct keel_group *group, const struct keel_error *why)
     keel_lane_fail(&group->lane, why);
     keel_segment_detach(&group->segment, group->lane.engine->client);
     group->next_round = group->free_below = 0;
+    group->noted = 0;
     group->broken = false;
 }
 

@@ -72,6 +72,7 @@ struct keel_group {
     struct keel_stager stager;
     uint64_t next_round;      /* the first of the collective at the head of the lane */
     uint64_t free_below;      /* every member is known to have consumed the rounds below this */
+    uint32_t noted;           /* collectives called in the epoch */
     bool broken;              /* by a mismatch: the members' rounds no longer line up */
     const void **inputs;      /* room for a kernel's arguments */
     struct keel_pipe **pipes; /* made on first use: to each member, then from each */

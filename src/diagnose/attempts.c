@@ -199,11 +199,43 @@ static void drop_replaced_processes(struct keel_case *c)
     keel_map_free(&replaced);
 }
 
+static bool is_record(const struct keel_clue *clue)
+{
+    return (clue->flags & LINE_KEEL) && strncmp(clue->rule->id, "keel.record", strlen("keel.record")) == 0;
+}
+
+/* Records show a moment. They count until the node has newer ones or has seen the job get on; and waits
+ * for a rank that has declared long work are no failure. */
+static void drop_outdated_keel_records(struct keel_case *c)
+{
+    const struct keel_rule *busy = keel_rules_find(c->rules, "keel.record.busy");
+    struct keel_map latest = {0};
+    bool excused = false;
+    for (size_t i = 0; i < c->clues.count; i++) {
+        const struct keel_clue *clue = c->clues.at[i];
+        bool got_on = clue->rule->role == ROLE_RESTART || clue->rule->role == ROLE_SUCCESS;
+        if (is_record(clue) || (got_on && (clue->flags & LINE_KEEL)))
+            keep_latest(c, &latest, (uint64_t)c->places[clue->source].folder, i);
+    }
+    KEEL_EACH_CLUE (clue, c) {
+        struct keel_place *place = &c->places[clue->source];
+        if (is_record(clue))
+            place->superseded |=
+                clue->time < c->clues.at[keel_map_get(&latest, (uint64_t)place->folder)]->time;
+        excused |= clue->rule == busy && !place->superseded;
+    }
+    KEEL_EACH_CLUE (clue, c)
+        if (excused && is_record(clue) && clue->rule->role == ROLE_WAIT)
+            clue->rule = keel_rules_find(c->rules, "keel.record");
+    keel_map_free(&latest);
+}
+
 void keel_keep_last_attempt(struct keel_case *c)
 {
     drop_superseded_files(c);
     drop_older_keel_jobs(c);
     drop_replaced_keel_nodes(c);
+    drop_outdated_keel_records(c);
     KEEL_EACH_CLUE (clue, c)
         if (c->places[clue->source].superseded)
             clue->standing = STANDING_DROPPED;

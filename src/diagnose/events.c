@@ -2,6 +2,7 @@
 #include <jansson.h>
 #include <stdlib.h>
 
+#include "base/text.h"
 #include "diagnose/reader.h"
 
 #define LATEST_SECOND 1e11
@@ -17,6 +18,25 @@ static struct keel_span span_of(const json_t *value)
     return (struct keel_span){json_string_value(value), json_string_length(value)};
 }
 
+static bool says(const json_t *object, const char *key, const char *text)
+{
+    const char *value = json_string_value(json_object_get(object, key));
+    return value && strcmp(value, text) == 0;
+}
+
+/* A rank's record has no kind of its own: it is what the rank was doing. */
+static const char *kind_of_record(const json_t *record)
+{
+    const json_t *wait = json_object_get(record, "wait");
+    if (says(record, "process", "dead"))
+        return "dead";
+    if (json_is_string(json_object_get(record, "section")))
+        return "busy";
+    if (json_is_true(json_object_get(wait, "long")))
+        return "waiting";
+    return json_is_object(wait) ? "" : "elsewhere";
+}
+
 static const struct keel_rule *rule_of(const struct keel_rules *rules, const json_t *event)
 {
     const char *name = json_string_value(json_object_get(event, "event"));
@@ -25,6 +45,8 @@ static const struct keel_rule *rule_of(const struct keel_rules *rules, const jso
         return NULL;
     if (strcmp(name, "finished") == 0 && number_of(json_object_get(event, "status")) != 0)
         name = "failed";
+    if (strcmp(name, "record") == 0)
+        kind = kind_of_record(event);
     char *plain = keel_format("keel.%s", name), *of_kind = keel_format("keel.%s.%s", name, kind ? kind : "");
     const struct keel_rule *rule = keel_rules_find(rules, of_kind);
     if (!rule)
@@ -61,6 +83,34 @@ static void keep_for_each_rank(struct keel_reader *reader, const struct keel_rul
     keel_keep_save(reader);
 }
 
+/* Its line is too long to quote, so it is put in words. */
+static void keep_record(struct keel_reader *reader, const struct keel_rule *rule, const json_t *record,
+                        struct keel_line *line, int64_t number)
+{
+    const json_t *wait = json_object_get(record, "wait"), *call = json_object_get(wait, "call");
+    int32_t *numbers = line->fields.number;
+    char text[200];
+    numbers[F_WORLD] = number_of(json_object_get(record, "world"));
+    numbers[F_PEER] = number_of(json_object_get(wait, "rank"));
+    snprintf(text, sizeof text, "rank %d", numbers[F_RANK]);
+    if (numbers[F_SEQ] != KEEL_NONE)
+        keel_append(text, sizeof text, " in step %d", numbers[F_SEQ]);
+    if (says(record, "process", "dead"))
+        keel_append(text, sizeof text, " is dead");
+    else if (json_is_string(call))
+        keel_append(text, sizeof text, " has been in %.40s for %.1f s", json_string_value(call),
+                    json_number_value(json_object_get(wait, "seconds")));
+    else
+        keel_append(text, sizeof text, " is in no collective");
+    /* Equal counts of started and done say "idle"; a step is no number of a collective. */
+    numbers[F_SEQ] = numbers[F_DONE] = rule->role == ROLE_STATE ? 0 : KEEL_NONE;
+    line->start = line->message = text;
+    line->end = text + strlen(text);
+    keel_keep(reader, rule, line, text, number);
+    keel_keep_save(reader);
+    line->start = line->message = line->end = "";
+}
+
 void keel_keep_event(struct keel_reader *reader, struct keel_line *line, int64_t number)
 {
     json_t *event = json_loadb(line->message, (size_t)(line->end - line->message), 0, NULL);
@@ -75,7 +125,10 @@ void keel_keep_event(struct keel_reader *reader, struct keel_line *line, int64_t
         line->fields.number[F_SEQ] = number_of(json_object_get(event, "step"));
         line->fields.word[W_HOST] = span_of(json_object_get(event, "host"));
         line->fields.word[W_GROUP] = span_of(json_object_get(event, "job"));
-        keep_for_each_rank(reader, rule, event, line, number);
+        if (says(event, "event", "record"))
+            keep_record(reader, rule, event, line, number);
+        else
+            keep_for_each_rank(reader, rule, event, line, number);
     }
     json_decref(event);
 }

@@ -119,7 +119,7 @@ static struct keel_span host_above_node(const char *path, struct keel_span node)
     int32_t number;
     const char *file = keel_read_number(keel_read_text(node.at, end, "node-"), end, &number);
     const char *rank = keel_read_number(keel_read_text(file, end, "/rank-"), end, &number);
-    bool keels = keel_read_text(file, end, "/events.jsonl") ||
+    bool keels = keel_read_text(file, end, "/events.jsonl") || keel_read_text(file, end, "/records-") ||
                  keel_read_number(keel_read_text(rank, end, "."), end, &number);
     if (!keels || node.at < path + 2)
         return node;

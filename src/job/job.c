@@ -198,6 +198,15 @@ bool keel_is_replacement(const struct keel_job *job)
     return job->replacement;
 }
 
+void keel_section(struct keel_job *job, const char *name, int timeout_ms)
+{
+    if (!name)
+        keel_binding_set_section(job, "", keel_now());
+    else
+        keel_binding_set_section(job, *name ? name : "unnamed",
+                                 timeout_ms > 0 ? keel_now() + timeout_ms * KEEL_MS : KEEL_NEVER);
+}
+
 static int create_counted(struct keel_job *job, const int *ranks, int size, struct keel_group **group,
                           struct keel_error *err)
 {

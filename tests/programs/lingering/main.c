@@ -1,5 +1,5 @@
-/* lingering HOW: in step 1 the last rank lingers until it gets SIGUSR1, and the others wait for it.
- * It exits with status 3 if anything else disturbs it. */
+/* lingering HOW [SECTION [TIMEOUT_MS]]: in step 1 the last rank lingers until it gets SIGUSR1, and the others
+ * wait for it. It exits with status 3 if anything else disturbs it. */
 #include <keel/keel.h>
 
 #include <alloca.h>
@@ -114,8 +114,11 @@ int main(int argc, char **argv)
     check(keel_protect(job, "sum", &sum, sizeof sum, KEEL_REPLICATED, &err));
     while ((rc = keel_next_step(job, 0, 3, &step, &err)) == KEEL_OK) {
         check(keel_barrier(world, NULL, &err));
-        if (step == 1 && lingers)
+        if (step == 1 && lingers) {
+            keel_section(job, argv[2], argc > 3 ? (int)strtol(argv[3], NULL, 10) : 0);
             linger(argv[1]);
+            keel_section(job, NULL, 0);
+        }
         check(keel_allreduce(world, &sum, &sum, 1, KEEL_FLOAT32, KEEL_SUM, NULL, &err));
     }
     check(rc);
