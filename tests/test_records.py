@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 from diagnosing import keel, verdict
@@ -66,6 +67,47 @@ def test_a_dead_ranks_record_is_saved_before_it_is_replaced(start, tmp_path):
     assert max(call["began_ns"] for call in barriers) <= min(call["ended_ns"] for call in barriers)
     assert verdict(tmp_path / "logs") == ("none", [])
     assert verdict(path)[1] == [2]
+
+
+def ask_for_records(job):
+    done = keel("status", "--records", "--job", job.events()[0]["job"], text=True)
+    assert done.returncode == 0, done.stderr
+    return [Path(line) for line in done.stdout.splitlines()]
+
+
+def test_on_request_all_nodes_save_records_that_explain_a_hang(cluster, tmp_path):
+    logs = tmp_path / "logs"
+    job = cluster([2, 1], "--log-dir", logs, "--suspect-after", "300ms", "--", LINGERING, "poll")
+    job.wait_output("lingering")
+
+    def records_of_the_hang():
+        paths = ask_for_records(job[0])
+        waits = [record["wait"] or {} for record in records_in(*paths)]
+        return [(wait.get("call"), wait.get("long")) for wait in waits[:2]] == [
+            ("all-reduce", True)
+        ] * 2 and paths
+
+    job.next_event("suspect", ranks=[2])
+    paths = job.wait_for(records_of_the_hang, "records of the hang")
+    records = records_in(*paths)
+    assert [(record["node"], record["occasion"]) for record in records] == [(n, "request") for n in (0, 0, 1)]
+    assert verdict(*paths) == verdict(logs) == ("collective-timeout", [2])
+    events = json.loads(keel("trace", logs, check=True).stdout)["traceEvents"]
+    unfinished = [event for event in events if event["name"] == "all-reduce (unfinished)"]
+    assert [event["args"]["number"] for event in unfinished] == [4, 4]
+    assert all(event["dur"] >= 300_000 for event in unfinished)
+    os.kill(job.pids()[2], signal.SIGUSR1)
+    job.finish()
+    assert verdict(logs) == ("none", [])
+
+
+def test_waits_for_declared_work_are_no_fault_in_a_diagnosis(tmp_path):
+    waiter = {"time": 1e9, "world": 2, "wait": {"for": "peer", "rank": 1, "call": "barrier", "long": True}}
+    for section, expected in (None, ("collective-timeout", [1])), ("evaluation", ("none", [])):
+        write_records(
+            tmp_path / "records-1.jsonl", waiter, {"time": 1e9, "rank": 1, "pid": 8, "section": section}
+        )
+        assert verdict(tmp_path) == expected
 
 
 def call(index, began_ns, ended_ns=None, finished=True):

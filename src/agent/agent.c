@@ -204,9 +204,10 @@ static void supervise(struct keel_agent *agent)
     keel_hooks_stop(agent);
     keel_surveys_cancel(agent);
     keel_stragglers_stop(agent);
+    keel_records_finish(agent);
+    keel_records_end_requests(agent);
     keel_desk_close(agent);
     keel_peers_close(agent->peers);
-    keel_records_finish(agent);
     keel_output_await_ends(agent->output, 200 * KEEL_MS);
     keel_leftovers_sweep(&inherited, KEEL_TIME_TO_DIE);
 }

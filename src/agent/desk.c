@@ -7,6 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "agent/records.h"
 #include "base/memfd.h"
 #include "control/bytes.h"
 #include "wire/socket.h"
@@ -19,6 +20,7 @@ static const struct {
     void (*serve)(struct keel_agent *agent, struct keel_caller *caller, const json_t *request);
 } requests[] = {
     {"status", keel_status_serve},
+    {"records", keel_records_serve},
 };
 
 struct keel_caller {

@@ -125,6 +125,7 @@ struct keel_agent {
     struct keel_look *looks;
     struct keel_desk *desk;
     struct keel_capture *captures;
+    struct keel_records_request *records_requests;
     int captures_made;
     enum keel_health health;
     struct keel_vigil vigil;

@@ -6,8 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/spreading.h"
 #include "agent/records.h"
+#include "agent/spreading.h"
 #include "base/text.h"
 
 /* In a larger job only the controller prints what concerns other nodes: srun would show every copy. */
@@ -86,8 +86,6 @@ static void tell_note(struct keel_agent *agent, const struct keel_item *news)
         keel_events_write(agent->events, "started", json_incref(started));
     if (*text_in(note, "say") && foreign && !agent->ending)
         say(agent, news, KEEL_WARNING, "%s", text_in(note, "say"));
-    if (json_object_get(note, "records"))
-        keel_records_save(agent, NULL);
     if (*text_in(note, "verdict"))
         keel_agent_give_up(agent, "%s", text_in(note, "verdict"));
     if (json_object_get(note, "disorder") && agent->board)

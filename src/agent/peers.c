@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "agent/listening.h"
+#include "agent/records.h"
 #include "agent/stacks.h"
 #include "base/error.h"
 #include "control/bytes.h"
@@ -169,6 +170,8 @@ static void on_packet_for_agent(struct keel_agent *agent, const struct keel_pack
         keel_survey_on_packet(agent, packet);
     else if (packet->type == KEEL_PACKET_LOOK || packet->type == KEEL_PACKET_STACK)
         keel_stacks_on_packet(agent, packet);
+    else if (packet->type == KEEL_PACKET_RECORD || packet->type == KEEL_PACKET_RECORDED)
+        keel_records_on_packet(agent, packet);
 }
 
 static void dispatch(struct keel_agent *agent, const struct keel_packet *packet)

@@ -17,6 +17,8 @@
 struct keel_capture {
     struct keel_capture *next;
     pthread_t thread;
+    struct keel_packet request; /* or zeroed, on a fault */
+    char name[48];
     int folder, number, first_rank, ranks;
     json_t *heading; /* the fields that all lines share */
     int64_t wall_ns, long_wait_ns;
@@ -147,21 +149,22 @@ static bool write_lines(const struct keel_capture *capture, int fd)
     return fclose(file) == 0 && !failed;
 }
 
-/* A file has its name only once it is whole. An earlier agent of this node may have taken some numbers. */
+/* A file has its name only once it is whole. An earlier agent of this node may have taken some numbers.
+ * Returns the name, or NULL. */
 static void *write_capture(void *context)
 {
-    const struct keel_capture *capture = context;
-    char name[48], draft[48];
+    struct keel_capture *capture = context;
+    char *name = capture->name, draft[sizeof capture->name];
     int number = capture->number, fd = -1;
     do {
-        snprintf(name, sizeof name, "records-%d.jsonl", number);
+        snprintf(name, sizeof capture->name, "records-%d.jsonl", number);
         snprintf(draft, sizeof draft, ".records-%d.part", number++);
         errno = EEXIST;
         if (faccessat(capture->folder, name, F_OK, 0) < 0)
             fd = openat(capture->folder, draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0640);
     } while (fd < 0 && errno == EEXIST);
     if (fd >= 0 && write_lines(capture, fd) && renameat(capture->folder, draft, capture->folder, name) == 0)
-        return NULL;
+        return name;
     keel_log(KEEL_WARNING, "cannot write %s in the log directory: %s", name, strerror(errno));
     unlinkat(capture->folder, draft, 0);
     return NULL;
@@ -178,8 +181,11 @@ static void drop(struct keel_capture *capture)
 static void collect(struct keel_agent *agent, struct timespec until)
 {
     for (struct keel_capture **link = &agent->captures, *capture; (capture = *link);) {
-        if (pthread_timedjoin_np(capture->thread, NULL, &until) == 0) {
+        void *name;
+        if (pthread_timedjoin_np(capture->thread, &name, &until) == 0) {
             *link = capture->next;
+            if (capture->request.type == KEEL_PACKET_RECORD)
+                keel_records_answer(agent, &capture->request, name);
             drop(capture);
         } else {
             link = &capture->next;
@@ -207,7 +213,7 @@ static json_t *heading_of(const struct keel_agent *agent, int64_t wall_ns, const
                      "node", (int)agent->config->node_rank, "world", agent->board->world);
 }
 
-void keel_records_save(struct keel_agent *agent, const json_t *fault)
+static bool start_capture(struct keel_agent *agent, const json_t *fault)
 {
     size_t size = sizeof(struct keel_capture) + (size_t)agent->size * sizeof(struct captured_rank);
     int64_t patience_ns = agent->config->suspect_after_ns;
@@ -215,7 +221,7 @@ void keel_records_save(struct keel_agent *agent, const json_t *fault)
     struct keel_capture *capture =
         agent->board && agent->job_dir >= 0 ? aligned_alloc(alignof(struct keel_capture), size) : NULL;
     if (!capture)
-        return;
+        return false;
     *capture =
         (struct keel_capture){.next = agent->captures,
                               .folder = fcntl(agent->job_dir, F_DUPFD_CLOEXEC, 0),
@@ -230,16 +236,36 @@ void keel_records_save(struct keel_agent *agent, const json_t *fault)
     }
     read_clocks(capture, agent->board->born);
     capture->heading = heading_of(agent, capture->wall_ns, fault);
-    if (keel_thread_start(&capture->thread, write_capture, capture))
-        agent->captures = capture;
-    else
+    if (!keel_thread_start(&capture->thread, write_capture, capture)) {
         drop(capture);
+        return false;
+    }
+    agent->captures = capture;
+    return true;
 }
 
-void keel_records_request(struct keel_agent *agent)
+void keel_records_save(struct keel_agent *agent, const json_t *fault)
 {
-    static const char note[] = "{\"records\":true}";
-    keel_report(agent, (struct keel_item){.kind = KEEL_ITEM_NOTE}, note, strlen(note));
+    start_capture(agent, fault);
+}
+
+static void look_for_written(evutil_socket_t fd, short what, void *context)
+{
+    (void)fd, (void)what;
+    struct keel_agent *agent = context;
+    collect(agent, (struct timespec){0});
+    if (agent->captures)
+        event_base_once(agent->base, -1, EV_TIMEOUT, look_for_written, agent, &(struct timeval){0, 10000});
+}
+
+void keel_records_save_on_request(struct keel_agent *agent, const struct keel_packet *request)
+{
+    if (!start_capture(agent, NULL)) {
+        keel_records_answer(agent, request, NULL);
+        return;
+    }
+    agent->captures->request = *request;
+    look_for_written(-1, 0, agent);
 }
 
 void keel_records_finish(struct keel_agent *agent)

@@ -78,19 +78,13 @@ static void take_answer(struct keel_agent *agent, const struct keel_packet *answ
 static void answer_request(struct keel_agent *agent, const struct keel_packet *request,
                            struct keel_blob *blob)
 {
-    struct keel_scene scene = keel_agent_scene(agent);
-    struct keel_packet answer = {.type = KEEL_PACKET_STACK,
-                                 .node = (int32_t)agent->config->node_rank,
-                                 .from = agent->member,
-                                 .to = request->from,
-                                 .number = request->number,
-                                 .more = request->more,
-                                 .blob = blob};
-    if (request->node == answer.node)
+    struct keel_packet answer = {
+        .type = KEEL_PACKET_STACK, .number = request->number, .more = request->more, .blob = blob};
+    if (request->node == agent->config->node_rank)
         take_answer(agent, &answer);
-    else if (scene.view && request->node >= 0 && request->node < scene.roster->nodes)
-        keel_peers_send(agent->peers, request->node, &keel_scene_seat(scene, request->node)->contact,
-                        &answer);
+    else
+        keel_peers_send_to(agent->peers, &(struct keel_seat){.member = request->from, .node = request->node},
+                           answer);
 }
 
 static void end_look(evutil_socket_t fd, short what, void *context)
@@ -257,16 +251,15 @@ void keel_stacks_gather(struct keel_agent *agent, const int *world_ranks, int co
 {
     struct keel_gathering *gathering = keel_allocate(1, sizeof *gathering);
     count = KEEL_LESSER(count, KEEL_MOST_STACKS);
-    *gathering = (struct keel_gathering){.next = agent->gatherings,
-                                         .agent = agent,
-                                         .timer = evtimer_new(agent->base, end_gathering, gathering),
-                                         .id = keel_random_id(),
-                                         .missing = count,
-                                         .stacks = json_object(),
-                                         .done = done,
-                                         .context = context};
-    if (!gathering->timer)
-        abort(); /* out of memory, as in keel_allocate */
+    *gathering =
+        (struct keel_gathering){.next = agent->gatherings,
+                                .agent = agent,
+                                .timer = keel_or_abort(evtimer_new(agent->base, end_gathering, gathering)),
+                                .id = keel_random_id(),
+                                .missing = count,
+                                .stacks = json_object(),
+                                .done = done,
+                                .context = context};
     agent->gatherings = gathering;
     keel_timer_set(gathering->timer, count > 0 ? TIME_TO_GATHER : 0);
     for (int i = 0; i < count; i++)

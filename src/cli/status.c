@@ -9,10 +9,11 @@ static const char help[] =
     "Show what every rank of a running job is doing. Any of the job's machines can tell.\n\n" KEEL_ASKING_HELP
     "  --json          print the status as one line of JSON\n"
     "  --prometheus    print it as Prometheus metrics\n"
+    "  --records       have each node save its ranks' last collectives, and print the files' paths\n"
     "  --watch         print it every second, until the job ends\n";
 
 struct options {
-    const char *json, *prometheus, *watch;
+    const char *json, *prometheus, *watch, *records;
 };
 
 static void print(const json_t *status, const struct options *options, bool again)
@@ -29,10 +30,34 @@ static void print(const json_t *status, const struct options *options, bool agai
     }
 }
 
+static int save_records(const char *job_id, const struct options *options)
+{
+    struct keel_error err;
+    json_t *answer;
+    if (options->json || options->prometheus || options->watch)
+        return keel_cli_fail(KEEL_CLI_BAD_USAGE, "--records goes with no other flag than --job");
+    if (keel_cli_ask(job_id, "records", NULL, &answer, &err) != KEEL_OK)
+        return keel_cli_fail(KEEL_CLI_FAILED, "%s", err.text);
+    const json_t *files = json_object_get(answer, "files");
+    size_t saved = json_array_size(files),
+           nodes = (size_t)json_integer_value(json_object_get(answer, "nodes"));
+    for (size_t i = 0; i < saved; i++)
+        puts(json_string_value(json_array_get(files, i)));
+    json_decref(answer);
+    if (saved < nodes)
+        return keel_cli_fail(
+            KEEL_CLI_FAILED,
+            "%zu of %zu nodes did not answer in time, or cannot write to their log directory", nodes - saved,
+            nodes);
+    return keel_cli_finish_output();
+}
+
 /* A watch outlasts an agent that does not answer: that is when it is needed. */
 static int show(const char *job_id, void *context)
 {
     const struct options *options = context;
+    if (options->records)
+        return save_records(job_id, options);
     if (options->prometheus && (options->json || options->watch))
         return keel_cli_fail(KEEL_CLI_BAD_USAGE, "--prometheus does not go with %s",
                              options->json ? options->json : options->watch);
@@ -59,6 +84,7 @@ int keel_cli_status(int argc, char **argv)
     struct options options = {0};
     const struct keel_cli_flag flags[] = {{"--json", false, &options.json},
                                           {"--prometheus", false, &options.prometheus},
+                                          {"--records", false, &options.records},
                                           {"--watch", false, &options.watch},
                                           {0}};
     return keel_cli_with_job(argc, argv, help, flags, show, &options);

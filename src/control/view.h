@@ -172,6 +172,8 @@ enum keel_packet_type {
     KEEL_PACKET_AWAITED,
     KEEL_PACKET_LOOK,      /* for the next; number: the gathering; more: a world rank */
     KEEL_PACKET_STACK,     /* the same numbers; blob: JSON, or none */
+    KEEL_PACKET_RECORD,    /* save your records; number: the request */
+    KEEL_PACKET_RECORDED,  /* the same number; blob: the file's path, or none */
     KEEL_PACKET_ALARM,     /* to the controller: a rank here has waited long, or is stopped */
     KEEL_PACKET_SURVEY,    /* number: the survey */
     KEEL_PACKET_STANDINGS, /* number: the survey; more: the place; blob: those of its ranks */
