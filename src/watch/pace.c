@@ -50,13 +50,18 @@ static void weigh(struct keel_pace *pace, const struct keel_standing *now, doubl
 {
     const struct keel_standing *before = &pace->before;
     double waited = waiting(now, before), cost = usual - waited;
-    double excused = waited + share(now->queued_ns - before->queued_ns, now, before);
+    double queued = share(now->queued_ns - before->queued_ns, now, before);
     pace->times_on_time = cost < LEAST_COST / 2 ? pace->times_on_time + pace->named : 0;
-    if (usual - excused < LEAST_COST || now->section[0] || now->busy_until_ns > before->seen_ns) {
+    if (cost < LEAST_COST || now->section[0] || now->busy_until_ns > before->seen_ns) {
         pace->evidence /= 4;
         return;
     }
-    double contrast = (usual - excused) / (usual + excused);
+    /* It was late, and a busy machine may or may not be why. */
+    if (cost - queued < LEAST_COST) {
+        pace->evidence *= 0.75;
+        return;
+    }
+    double contrast = cost / (usual + waited);
     double gain = KEEL_LESSER(contrast * contrast * (double)steps,
                               now->step == KEEL_NO_STEP ? EVIDENCE_WITHOUT_STEPS : MOST_EVIDENCE_AT_ONCE);
     pace->cost += (cost - pace->cost) * gain / (pace->evidence + gain);
