@@ -6,7 +6,7 @@ import sys
 import time
 
 import pytest
-from harness import PROGRAMS
+from harness import BUILD, PROGRAMS
 
 LINGERING = PROGRAMS / "lingering"
 IMPATIENT = ("--suspect-after", "300ms")
@@ -75,6 +75,8 @@ def test_a_section_declared_in_c_excuses_a_rank_until_its_timeout(start):
 
 
 def test_a_python_rank_that_holds_the_gil_shows_both_stacks(start, tmp_path):
+    if "KEEL_SANITIZE:STRING=\n" not in (BUILD / "CMakeCache.txt").read_text():
+        pytest.skip("Python cannot load a library that is built with sanitizers")
     (tmp_path / "holder.py").write_text(HOLDS_THE_GIL)
     job = start("-n", 2, *IMPATIENT, "--", sys.executable, tmp_path / "holder.py")
     stacks = stacks_in(job, 0, "python", "match")
