@@ -5,3 +5,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 add_library(allreduce_timer OBJECT programs/allreduce/main.c)
 keel_program(allreduce-keel programs/allreduce/keel.c allreduce_timer keel)
 keel_program(allreduce-openmpi programs/allreduce/mpi.c allreduce_timer PkgConfig::OPENMPI)
+
+add_library(faults_player OBJECT programs/faults.c)
+keel_program(faults-keel programs/allreduce/keel.c faults_player keel)
+keel_program(faults-openmpi programs/allreduce/mpi.c faults_player PkgConfig::OPENMPI)
+keel_program(watching programs/watching.c keel_coll)

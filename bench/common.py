@@ -13,7 +13,9 @@ from typing import TypeVar
 
 BENCH = Path(__file__).resolve().parent
 DEADLINE = 300
-_SETTING = re.compile(r"KEEL_|TTP_|PET_|OMPI_|SLURM_|MASTER_|RANK$|WORLD_SIZE$|PYTHON_EXEC$|OMP_NUM_THREADS$")
+_SETTING = re.compile(
+    r"KEEL_|TTP_|HCCL_|PET_|OMPI_|SLURM_|MASTER_|RANK$|WORLD_SIZE$|PYTHON_EXEC$|OMP_NUM_THREADS$"
+)
 
 Command = Sequence[str | int | Path]
 T = TypeVar("T")

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 
 def duration(seconds: float) -> str:
-    scale, unit = next((pair for pair in ((1.0, "s"), (1e-3, "ms")) if seconds >= pair[0]), (1e-6, "us"))
+    units = (1.0, "s"), (1e-3, "ms"), (1e-6, "us")
+    scale, unit = next((pair for pair in units if seconds >= pair[0]), (1e-9, "ns"))
     value = seconds / scale
     return f"{value:.{(value < 10) + (value < 100)}f} {unit}"
 

@@ -46,3 +46,23 @@ void peer_sum(const float *in, float *out, size_t count)
 {
     must(keel_allreduce(world, in, out, count, KEEL_FLOAT32, KEEL_SUM, NULL, &err));
 }
+
+void peer_sum_integers(int32_t *data, size_t count)
+{
+    must(keel_allreduce(world, data, data, count, KEEL_INT32, KEEL_SUM, NULL, &err));
+}
+
+void peer_max(float *data, size_t count)
+{
+    must(keel_allreduce(world, data, data, count, KEEL_FLOAT32, KEEL_MAX, NULL, &err));
+}
+
+void peer_broadcast(float *data, size_t count, int root)
+{
+    must(keel_broadcast(world, data, count, KEEL_FLOAT32, root, NULL, &err));
+}
+
+void peer_receive(float *data, size_t count, int sender)
+{
+    must(keel_recv(world, data, count, KEEL_FLOAT32, sender, 0, NULL, &err));
+}

@@ -31,3 +31,23 @@ void peer_sum(const float *in, float *out, size_t count)
 {
     MPI_Allreduce(in == out ? MPI_IN_PLACE : in, out, (int)count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
 }
+
+void peer_sum_integers(int32_t *data, size_t count)
+{
+    MPI_Allreduce(MPI_IN_PLACE, data, (int)count, MPI_INT32_T, MPI_SUM, MPI_COMM_WORLD);
+}
+
+void peer_max(float *data, size_t count)
+{
+    MPI_Allreduce(MPI_IN_PLACE, data, (int)count, MPI_FLOAT, MPI_MAX, MPI_COMM_WORLD);
+}
+
+void peer_broadcast(float *data, size_t count, int root)
+{
+    MPI_Bcast(data, (int)count, MPI_FLOAT, root, MPI_COMM_WORLD);
+}
+
+void peer_receive(float *data, size_t count, int sender)
+{
+    MPI_Recv(data, (int)count, MPI_FLOAT, sender, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+}

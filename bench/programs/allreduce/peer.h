@@ -1,4 +1,4 @@
-/* What the timer needs from a communication library. A failure ends the process. */
+/* What the benchmarks need from a communication library. A failure ends the process. */
 #ifndef BENCH_PEER_H
 #define BENCH_PEER_H
 
@@ -16,5 +16,11 @@ void peer_barrier(void);
 
 /* In place if in equals out. */
 void peer_sum(const float *in, float *out, size_t count);
+
+/* For ranks that go wrong. */
+void peer_sum_integers(int32_t *data, size_t count);
+void peer_max(float *data, size_t count);
+void peer_broadcast(float *data, size_t count, int root);
+void peer_receive(float *data, size_t count, int sender);
 
 #endif

@@ -1,0 +1,142 @@
+"""What Keel, Gloo and Open MPI say when one rank goes wrong, and what Keel's watching costs."""
+
+import json
+import re
+import shutil
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import report
+from allreduce import MPI_ENV
+from common import BENCH, Command, Failure, Job, Setup
+from recovery import PYTHON, nth, row
+
+RANKS, CULPRIT = 4, 2
+CASES = {
+    "kill": "SIGKILL",
+    "stop": "SIGSTOP",
+    "sleep": "sleeps outside a collective",
+    "absent": "never joins",
+    "collective": "another collective",
+    "count": "another count",
+    "dtype": "another dtype of equal size",
+    "reduction": "another reduce operation",
+    "root": "another root",
+    "cycle": "a receive cycle with rank 1",
+}
+TIMED = {"stop": "a stopped rank", "dtype": "a mismatch"}
+PATIENCE, SUSPECT_AFTER, IDLE_TIME = 3, 1, 5
+NAMING_TARGET, WATCHING_TARGET, IDLE_TARGET = 0.100, 50e-9, 0.01
+
+
+def await_strike(job: Job, prefix: str = "") -> float:
+    def find() -> list[str]:
+        return re.findall(r"^struck (\S+)$", job.read(f"{prefix}stdout"), re.MULTILINE)
+
+    return float(nth(job, 0, find, "fault of its own making"))
+
+
+def under_keel(setup: Setup, case: str) -> Command:
+    flags: Command = ["--events", "events", "--suspect-after", SUSPECT_AFTER, "--shutdown-timeout", 0]
+    return setup.keel_run(RANKS, *flags, "--on-fault", "exit", setup.built("bench/faults-keel"), case)
+
+
+def time_to_name(setup: Setup, case: str) -> float:
+    """The first alarm must name exactly the culprits, and no rank may get a result."""
+
+    def alarms() -> list[dict[str, Any]]:
+        events = map(json.loads, job.read("events").splitlines())
+        return [event for event in events if event["event"] in ("suspect", "fault")]
+
+    with setup.start(under_keel(setup, case)) as job:
+        struck, alarm = await_strike(job), nth(job, 0, alarms, "suspect or fault event")
+    if alarm["ranks"] != ([CULPRIT - 1, CULPRIT] if case == "cycle" else [CULPRIT]):
+        raise job.failure(f"blamed ranks {alarm['ranks']}")
+    if "result" in job.read("stdout"):
+        raise job.failure("gave a rank a result")
+    return float(alarm["time"]) - struck
+
+
+def observe(job: Job, prefix: str = "") -> str:
+    """What a peer's job has done by the time that it complains, or that patience runs out."""
+    struck = await_strike(job, prefix)
+    while not job.read(f"{prefix}stderr") and time.time() < struck + PATIENCE:
+        time.sleep(0.01)
+    after = report.duration(time.time() - struck)
+    time.sleep(0.2)  # for the rest of its message
+    complaint, output = job.read(f"{prefix}stderr"), job.read(f"{prefix}stdout")
+    outcomes = ["wrong numbers"] if "result wrong" in output else []
+    if complaint:
+        named = re.search(rf"\brank {CULPRIT}\b", complaint, re.IGNORECASE)
+        outcomes.append(f"named in {after}" if named else f"error in {after}")
+    return ", ".join(outcomes) or "silent"
+
+
+def observe_gloo(setup: Setup) -> dict[str, str]:
+    outcomes = {}
+    command: Command = [PYTHON, "-W", "ignore", BENCH / "programs/faults_gloo.py", RANKS, *CASES]
+    with setup.start(command, {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}) as job:
+        for case in CASES:
+            outcomes[case] = observe(job, f"{case}.")
+            (job.folder / f"{case}.done").touch()
+    return outcomes
+
+
+def observe_mpi(setup: Setup, case: str) -> str:
+    command: Command = [
+        *("mpirun", "-n", RANKS, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
+        *("--mca", "mpi_yield_when_idle", 1, "--mca", "odls_base_sigkill_timeout", 0),
+        *(setup.built("bench/faults-openmpi"), case),
+    ]
+    with setup.start(command, MPI_ENV) as job:
+        return observe(job)
+
+
+def processor_time(pid: int) -> float:
+    return (
+        sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+    )
+
+
+def idle_share(setup: Setup) -> float:
+    """Of a core, for the agent with all its threads, while all ranks are in a long step."""
+    with setup.start(under_keel(setup, "idle")) as job:
+        await_strike(job)
+        used, began = processor_time(job.pid), time.monotonic()
+        if not used:
+            raise Failure("this kernel has no /proc/PID/task/TID/schedstat")
+        time.sleep(IDLE_TIME)
+        return (processor_time(job.pid) - used) / (time.monotonic() - began)
+
+
+def compare(setup: Setup) -> None:
+    gloo = observe_gloo(setup)
+    rows = [
+        [name, f"named in {report.duration(time_to_name(setup, case))}", gloo[case], observe_mpi(setup, case)]
+        for case, name in CASES.items()
+    ]
+    report.table(f"Rank {CULPRIT} of {RANKS} goes wrong", ["how", "Keel", "Gloo", "Open MPI"], rows)
+    print(f"  An error does not name rank {CULPRIT}. Silent: the job hangs, with no word for {PATIENCE} s.")
+    print(f"  Keel runs with --suspect-after {SUSPECT_AFTER}s (by default 10s), and Gloo without torchrun.")
+
+
+def section(setup: Setup) -> bool:
+    if not PYTHON.exists() or not shutil.which("mpirun"):
+        raise Failure(f"{PYTHON} or mpirun is missing; `make bench` installs them")
+    compare(setup)
+    rounds = range(setup.rounds)
+    figures = [
+        (f"naming {name}", [time_to_name(setup, case) for _ in rounds], NAMING_TARGET)
+        for case, name in TIMED.items()
+    ]
+    watching = [float(setup.run([setup.built("bench/watching")])) for _ in rounds]
+    figures.append(("watching a collective (its bookkeeping alone)", watching, WATCHING_TARGET))
+    idle = idle_share(setup)
+    rows = [row(*figure) for figure in figures]
+    rows.append(
+        ["idle agent, of a core", f"{idle:.2%}", "", f"{IDLE_TARGET:.0%}", report.verdict(idle < IDLE_TARGET)]
+    )
+    report.table("Keel's detection", ["", "median", "longest", "target", ""], rows)
+    return idle < IDLE_TARGET and all(median(samples) <= target for _, samples, target in figures)
