@@ -17,8 +17,15 @@
 
 # Each task is an agent, which starts its node's ranks. When one dies, Slurm must leave the others alone:
 # --kill-on-bad-exit, --wait and the PMIx plugin would each end the step.
-srun --no-kill --kill-on-bad-exit=0 --wait=0 --mpi=none --cpu-bind=none keel run "$@"
-status=$?
+statuses=$(mktemp -p . keel-statuses.XXXXXX)
+# shellcheck disable=SC2016
+srun --no-kill --kill-on-bad-exit=0 --wait=0 --mpi=none --cpu-bind=none \
+    sh -c 'keel run "$@"; echo $? >>"$0"' "$statuses" "$@"
+
+# The last agents to exit have the job's status. srun's own would be that of a node lost on the way.
+status=$(tail -n 1 "$statuses")
+status=${status:-1}
+rm "$statuses"
 
 # 75: the job has saved its state, and is worth starting again.
 if ((status == 75)); then
