@@ -40,9 +40,9 @@ static void check(int rc)
 
 FRAME linger_sleep(void)
 {
-    while (!released)
-        if (sleep(1) > 0 && !released)
-            disturbed(0);
+    sleep(600);
+    if (!released)
+        disturbed(0);
 }
 
 FRAME linger_poll(void)
