@@ -110,6 +110,16 @@ def test_waits_for_declared_work_are_no_fault_in_a_diagnosis(tmp_path):
         assert verdict(tmp_path) == expected
 
 
+def test_records_outdate_only_their_own_nodes(tmp_path):
+    waiter = {"time": 1e9, "world": 2, "wait": {"for": "peer", "rank": 1, "call": "barrier", "long": True}}
+    (host := tmp_path / "vm").mkdir()
+    write_records(host / "node-0" / "records-1.jsonl", waiter)
+    write_records(host / "node-1" / "records-1.jsonl", {"time": 1e9 + 1, "rank": 1, "pid": 8})
+    assert verdict(tmp_path) == ("collective-timeout", [1])
+    write_records(host / "node-0" / "records-2.jsonl", {"time": 1e9 + 2})
+    assert verdict(tmp_path) == ("none", [])
+
+
 def call(index, began_ns, ended_ns=None, finished=True):
     fields = {"index": index, "call": "all-reduce", "began_ns": 10**18 + began_ns, "finished": False}
     return fields | ({"ended_ns": 10**18 + ended_ns, "finished": finished} if ended_ns else {})

@@ -204,6 +204,13 @@ static bool is_record(const struct keel_clue *clue)
     return (clue->flags & LINE_KEEL) && strncmp(clue->rule->id, "keel.record", strlen("keel.record")) == 0;
 }
 
+/* Nodes may share a host, and so a place's folder. */
+static uint64_t directory_of(const struct keel_case *c, const struct keel_clue *clue)
+{
+    const char *name = c->logs->sources.at[clue->source].name, *slash = strrchr(name, '/');
+    return keel_hash(name, slash ? (size_t)(slash - name) : 0);
+}
+
 /* Records show a moment. They count until the node has newer ones or has seen the job get on; and waits
  * for a rank that has declared long work are no failure. */
 static void drop_outdated_keel_records(struct keel_case *c)
@@ -215,13 +222,12 @@ static void drop_outdated_keel_records(struct keel_case *c)
         const struct keel_clue *clue = c->clues.at[i];
         bool got_on = clue->rule->role == ROLE_RESTART || clue->rule->role == ROLE_SUCCESS;
         if (is_record(clue) || (got_on && (clue->flags & LINE_KEEL)))
-            keep_latest(c, &latest, (uint64_t)c->places[clue->source].folder, i);
+            keep_latest(c, &latest, directory_of(c, clue), i);
     }
     KEEL_EACH_CLUE (clue, c) {
         struct keel_place *place = &c->places[clue->source];
         if (is_record(clue))
-            place->superseded |=
-                clue->time < c->clues.at[keel_map_get(&latest, (uint64_t)place->folder)]->time;
+            place->superseded |= clue->time < c->clues.at[keel_map_get(&latest, directory_of(c, clue))]->time;
         excused |= clue->rule == busy && !place->superseded;
     }
     KEEL_EACH_CLUE (clue, c)
