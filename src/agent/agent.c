@@ -277,11 +277,10 @@ static int live(struct keel_agent *agent, char **command, char **failed_logs)
     struct keel_error err;
     fill_standard_descriptors();
     name_job(agent);
-    if (check_usage(agent, command, &err) != KEEL_OK)
-        agent->exit_status = KEEL_EXIT_USAGE;
-    else if (set_up(agent, &err) != KEEL_OK)
+    bool usable = check_usage(agent, command, &err) == KEEL_OK;
+    if (usable && set_up(agent, &err) != KEEL_OK)
         agent->exit_status = KEEL_EXIT_FAILED;
-    else if (config->nnodes > 1 && keel_peers_open(agent, &err) != KEEL_OK)
+    else if (!usable || (config->nnodes > 1 && keel_peers_open(agent, &err) != KEEL_OK))
         agent->exit_status = KEEL_EXIT_USAGE;
     unsetenv(KEEL_TOKEN_VARIABLE);
     if (agent->exit_status)

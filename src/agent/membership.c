@@ -58,8 +58,7 @@ static void begin(struct keel_agent *agent)
 {
     const struct keel_roster *roster = keel_agent_scene(agent).roster;
     struct keel_error err;
-    bool renamed = strcmp(agent->job_id, roster->job_id) != 0;
-    if (agent->begun && !renamed)
+    if (!roster || (agent->begun && strcmp(agent->job_id, roster->job_id) == 0))
         return;
     agent->begun = true;
     memcpy(agent->job_id, roster->job_id, sizeof agent->job_id);

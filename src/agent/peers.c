@@ -275,8 +275,8 @@ void keel_peers_close(struct keel_peers *peers)
     if (peers->links)
         keel_links_destroy(peers->links, TIME_TO_FLUSH);
     for (int node = 0; node <= peers->agent->config->nnodes; node++)
-        while (peers->nodes[node].routes)
-            drop_route(peers, peers->nodes[node].routes);
+        for (struct route *route; (route = peers->nodes[node].routes); free(route))
+            peers->nodes[node].routes = route->next;
     free(peers);
 }
 

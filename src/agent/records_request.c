@@ -103,6 +103,8 @@ void keel_records_serve(struct keel_agent *agent, struct keel_caller *caller, co
 
 void keel_records_end_requests(struct keel_agent *agent)
 {
-    while (agent->records_requests)
-        conclude(-1, 0, agent->records_requests);
+    for (struct keel_records_request *request = agent->records_requests, *next; request; request = next) {
+        next = request->next;
+        conclude(-1, 0, request);
+    }
 }

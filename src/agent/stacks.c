@@ -271,10 +271,12 @@ void keel_stacks_gather(struct keel_agent *agent, const int *world_ranks, int co
 
 void keel_stacks_stop(struct keel_agent *agent)
 {
-    while (agent->looks || agent->gatherings) {
-        if (agent->looks)
-            end_look(-1, 0, agent->looks);
-        else
-            end_gathering(-1, 0, agent->gatherings);
+    for (struct keel_look *look = agent->looks, *next; look; look = next) {
+        next = look->next;
+        end_look(-1, 0, look);
+    }
+    for (struct keel_gathering *gathering = agent->gatherings, *next; gathering; gathering = next) {
+        next = gathering->next;
+        end_gathering(-1, 0, gathering);
     }
 }

@@ -7,7 +7,7 @@
 
 #define FIELD(member) offsetof(struct keel_config, member)
 #define DAY (86400 * KEEL_SECOND)
-#define HCCL_CONNECT_TIMEOUT .variable = "HCCL_CONNECT_TIMEOUT", .counted = {"seconds", 120, 7200}
+#define HCCL_CONNECT_TIMEOUT .variable = "HCCL_CONNECT_TIMEOUT", .counted = {"seconds", 120, 7200, NULL}
 #define TIB (INT64_C(1) << 40)
 
 /* clang-format off */
@@ -86,11 +86,11 @@ const struct keel_setting keel_settings[] = {
      .type = &keel_file_type, .initial = "",
      .help = "Their revocation lists in PEM."},
     {.name = "cert-check-period", .variable = "TTP_ACCLINK_CHECK_PERIOD_HOURS",
-     .counted = {"hours", 24, 720}, .offset = FIELD(tls.check_period_ns),
+     .counted = {"hours", 24, 720, NULL}, .offset = FIELD(tls.check_period_ns),
      .type = &keel_duration_type, .min = 10 * KEEL_MS, .max = 30 * DAY, .initial = "7d",
      .help = "How often the certificate files are read and checked again."},
     {.name = "cert-warn-ahead", .variable = "TTP_ACCLINK_CERT_CHECK_AHEAD_DAYS",
-     .counted = {"days", 7, 180}, .offset = FIELD(tls.warn_ahead_ns),
+     .counted = {"days", 7, 180, NULL}, .offset = FIELD(tls.warn_ahead_ns),
      .type = &keel_duration_type, .min = 10 * KEEL_MS, .max = 180 * DAY, .initial = "30d",
      .help = "How long before a certificate expires Keel starts to warn. At least cert-check-period."},
 
@@ -146,7 +146,7 @@ const struct keel_setting keel_settings[] = {
      .help = "Compare what the ranks call in every operation; first is the same as on. With off, another type "
              "or reduce operation passes if it moves the same bytes."},
     {.name = "task-monitor", .variable = "HCCL_DFS_CONFIG:task_monitor_interval",
-     .counted = {"ms", 0, 7200000}, .in_rank = true, .offset = FIELD(checks.monitor_ns),
+     .counted = {"ms", 0, 7200000, NULL}, .in_rank = true, .offset = FIELD(checks.monitor_ns),
      .type = &keel_duration_type, .max = DAY, .initial = "0",
      .help = "Log an operation each time it has waited this much longer, with the keyword StreamTaskMonitor. "
              "0 is off."},

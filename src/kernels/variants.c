@@ -63,6 +63,7 @@ struct keel_stages keel_variant_stages(const struct keel_variant *variant, enum 
                                        enum keel_reduction reduction)
 {
     keel_conversion *const *conversions = variant->conversions[type];
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): the scalar variant is always there */
     bool half = conversions[KEEL_WIDEN], average = reduction == KEEL_AVERAGE;
     return (struct keel_stages){
         .widening = half ? 2 : 1,

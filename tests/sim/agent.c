@@ -99,7 +99,7 @@ static void tell(struct sim *sim, struct machine *machine, const struct keel_ite
 
 static void kill_ranks(struct agent *agent)
 {
-    for (int i = 0; i < agent->rank_count; i++)
+    for (int i = 0; agent->ranks && i < agent->rank_count; i++)
         agent->ranks[i].process = (struct process){.phase = RANK_UNSTARTED};
     agent->start_due = false;
 }
@@ -109,7 +109,7 @@ static void enter(struct sim *sim, struct machine *machine, uint32_t epoch)
     struct agent *agent = &machine->agent;
     promise(sim, epoch > agent->epoch, machine, "epoch %u follows epoch %u", epoch, agent->epoch);
     agent->epoch = epoch;
-    for (int i = 0; i < agent->rank_count; i++) {
+    for (int i = 0; agent->ranks && i < agent->rank_count; i++) {
         if (agent->ranks[i].process.phase == RANK_DEAD) {
             rank_start(agent, &agent->ranks[i]);
             sim->saw[SAW_REPLACEMENT] = true;

@@ -10,7 +10,7 @@
 
 void *sim_grow(void *array, size_t count, size_t new_count, size_t size)
 {
-    char *grown = array ? realloc(array, new_count * size) : calloc(new_count, size);
+    char *grown = array ? realloc(array, new_count * size) : calloc(new_count ? new_count : 1, size);
     if (!grown)
         abort();
     if (array)
