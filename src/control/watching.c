@@ -6,8 +6,9 @@
 
 static const struct keel_seat *heir_of(const struct keel_cluster *c)
 {
-    const struct keel_view *view = (const struct keel_view *)c->committed->data;
-    return keel_scene_neighbour(keel_scene_in(c, c->committed), view->controller, 1);
+    struct keel_scene scene = keel_scene_in(c, c->committed);
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): only a member watches */
+    return keel_scene_neighbour(scene, scene.view->controller, 1);
 }
 
 void keel_watching_on_commit(struct keel_cluster *c)
