@@ -114,6 +114,12 @@ void keel_stall_describe(const struct keel_agent *agent, const struct keel_stall
         name(&w, stall->witness);
         WRITE(&w, " has not reached the next node within %s: the link or a courier is stuck",
               keel_format_duration(w.lasted, ranks[stall->witness].still_ns));
+    } else if (stall->kind == KEEL_STALL_REFILL) {
+        list(&w, culprits, count);
+        WRITE(&w,
+              " cannot start on %s, as the snapshots have not come from the next node within %s: the link or "
+              "a courier is stuck",
+              seat_of(&w, culprits[0])->host, keel_format_duration(w.lasted, ranks[culprits[0]].still_ns));
     } else if (count > 0) {
         tell_of_culprit(&w, culprits, count);
     } else {

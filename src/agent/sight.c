@@ -64,6 +64,7 @@ static void look(struct keel_agent *agent, int rank, int64_t now, int64_t passed
         sight->stopped = is_stopped(pid_of(process));
     sight->waiting = process && !sight->stopped && is_waiting(page, sight, now);
     uint64_t state[] = {process ? (uint64_t)process->id : 0,
+                        agent->courier.refilling ? agent->board->epoch : 0,
                         sight->stopped | sight->waiting << 1 | is_overdue(page, now) << 2,
                         (uint64_t)page->phase,
                         page->step,
@@ -125,6 +126,7 @@ struct keel_standing keel_standing_of(struct keel_agent *agent, int rank)
         .step = page->step,
         .calls = page->calls,
         .call = call ? *call : page->recent[(page->calls - 1) % KEEL_RECENT_CALLS].call,
+        .refilling = agent->courier.refilling,
         .changes = sight->changes,
         .still_ns = sight->still_ns,
         .step_ns = sight->step_ns,

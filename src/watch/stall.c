@@ -114,7 +114,7 @@ static bool find_chain_ends(struct inquest *in)
         bool absent = standing->phase == KEEL_PHASE_STARTING;
         bool starting = absent || (standing->phase == KEEL_PHASE_PROLOGUE &&
                                    (in->limits.has_loop || !in->parts[rank].awaited));
-        if (!in->parts[rank].held_ns || is_waiter(in, rank))
+        if (!in->parts[rank].held_ns || is_waiter(in, rank) || standing->refilling)
             continue;
         explained = true;
         if (standing->presence == KEEL_ALIVE && (!standing->section[0] || standing->overdue))
@@ -122,6 +122,19 @@ static bool find_chain_ends(struct inquest *in)
                    KEEL_LESSER(in->parts[rank].held_ns, standing->still_ns), starting);
     }
     return explained;
+}
+
+static bool find_refills(struct inquest *in)
+{
+    bool found = false;
+    for (int rank = 0; rank < in->world; rank++) {
+        if (!in->parts[rank].held_ns || !in->ranks[rank].refilling)
+            continue;
+        accuse(in, rank, KEEL_STALL_REFILL,
+               KEEL_LESSER(in->parts[rank].held_ns, in->ranks[rank].still_ns) - TIME_TO_COPY, true);
+        found = true;
+    }
+    return found;
 }
 
 /* Returns true also while a ping is too young to tell. */
@@ -191,11 +204,16 @@ static bool find_couriers(struct inquest *in)
     return found;
 }
 
+/* The addresses take a moment to go round after the last rank has come, however long it was waited for. */
 static void find_unexplained(struct inquest *in)
 {
+    int64_t for_ns = KEEL_NEVER;
+    for (int rank = 0; rank < in->world; rank++)
+        if (in->ranks[rank].presence == KEEL_ALIVE)
+            for_ns = KEEL_LESSER(for_ns, in->ranks[rank].still_ns);
     for (int rank = 0; rank < in->world; rank++)
         if (is_waiter(in, rank) && in->ranks[rank].wait == KEEL_WAIT_ADDRESSES)
-            accuse(in, rank, KEEL_STALL_UNEXPLAINED, in->ranks[rank].still_ns, true);
+            accuse(in, rank, KEEL_STALL_UNEXPLAINED, for_ns, true);
 }
 
 static bool shows_the_stall(const struct inquest *in, int rank)
@@ -224,8 +242,8 @@ struct keel_stall keel_find_stall(const struct keel_standing *ranks, int world, 
     struct inquest in = {ranks, parts, world, limits, {0}};
     memset(parts, 0, (size_t)world * sizeof *parts);
     follow_waits(&in);
-    if (!find_stopped(&in) && !find_chain_ends(&in) && !find_links(&in) && !find_cycles(&in) &&
-        !find_couriers(&in))
+    if (!find_stopped(&in) && !find_chain_ends(&in) && !find_refills(&in) && !find_links(&in) &&
+        !find_cycles(&in) && !find_couriers(&in))
         find_unexplained(&in);
     for (struct keel_part *part = parts; part < parts + world; part++)
         part->guilty = in.stall.kind && in.stall.kind != KEEL_STALL_UNEXPLAINED &&

@@ -32,7 +32,9 @@ void keel_standing_describe(const struct keel_standing *standing, char *text, si
     }
     describe_phase(standing, text, size);
     if (standing->in_call)
-        keel_append(text, size, standing->wait ? ", inside %s" : ", not waiting for its %s",
+        keel_append(text, size,
+                    standing->wait || standing->presence == KEEL_STOPPED ? ", inside %s"
+                                                                         : ", not waiting for its %s",
                     keel_call_name(standing->call.kind));
     else
         keel_append(text, size, ", outside any collective");

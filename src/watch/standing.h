@@ -40,6 +40,7 @@ struct keel_standing {
     int64_t waited_ns, queued_ns; /* for other ranks, and for a processor */
     uint8_t suspected;            /* the enum keel_fault_kind of a suspicion that still holds, or 0 */
     uint8_t slow_percent;         /* of the job's time that it costs, while it is a named straggler */
+    uint8_t refilling;            /* it cannot start until its snapshot has come from the next node */
     char section[64];             /* the long work that it has declared, or "" */
 };
 

@@ -135,6 +135,31 @@ static void a_node_that_has_not_answered_explains_a_wait(void **state)
     expect(KEEL_STALL_NONE, false, 0);
 }
 
+static void snapshots_that_never_come_back_are_named(void **state)
+{
+    (void)state;
+    for (int rank = 2; rank < WORLD; rank++)
+        ranks[rank].wait = KEEL_WAIT_LOOP;
+    ranks[0] = ranks[1] = (struct keel_standing){.presence = KEEL_NO_PROCESS, .refilling = true};
+    all_still_for(SECONDS(20));
+    expect(KEEL_STALL_NONE, false, 0);
+    all_still_for(SECONDS(200));
+    expect(KEEL_STALL_REFILL, false, 1 << 0 | 1 << 1);
+    all_still_for(SECONDS(400));
+    expect(KEEL_STALL_REFILL, true, 1 << 0 | 1 << 1);
+}
+
+static void the_wait_for_addresses_counts_from_the_last_arrival(void **state)
+{
+    (void)state;
+    all_still_for(SECONDS(1000));
+    for (int rank = 0; rank < WORLD; rank++)
+        ranks[rank].wait = KEEL_WAIT_ADDRESSES;
+    expect(KEEL_STALL_UNEXPLAINED, true, 0);
+    ranks[3].still_ns = KEEL_MS;
+    expect(KEEL_STALL_NONE, false, 0);
+}
+
 /* Each rank waits for a random one, or computes. A walk of WORLD steps ends at a chain's end or on a cycle.
  */
 static void any_graph_of_waits_names_its_ends_or_else_its_cycles(void **state)
@@ -174,6 +199,8 @@ int main(void)
         cmocka_unit_test_setup(a_start_has_its_own_limit, all_compute),
         cmocka_unit_test_setup(an_unanswered_ping_makes_a_cycle_a_link, all_compute),
         cmocka_unit_test_setup(a_node_that_has_not_answered_explains_a_wait, all_compute),
+        cmocka_unit_test_setup(snapshots_that_never_come_back_are_named, all_compute),
+        cmocka_unit_test_setup(the_wait_for_addresses_counts_from_the_last_arrival, all_compute),
         cmocka_unit_test(any_graph_of_waits_names_its_ends_or_else_its_cycles),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
