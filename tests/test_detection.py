@@ -174,3 +174,26 @@ def test_each_way_to_hold_up_a_pytorch_job(start, cluster, nodes):
     assert faults(agent) == [("stopped", [1]), *[("stuck", [1])] * 3, ("stuck", [1, 2])], job.report()
     assert "hold_the_interpreter" in agent.events("fault")[2]["stacks"]["1"]["python"][0]
     assert all(event["exact"] for event in agent.events("recovered"))
+
+
+@pytest.mark.soak
+@pytest.mark.torch
+@pytest.mark.parametrize("nodes", [1, 3])
+@pytest.mark.parametrize("way", ["absent", "slow", "collective", "count", "dtype", "reduction", "root"])
+def test_the_first_alarm_of_a_pytorch_job_names_the_culprit(start, cluster, nodes, way):
+    args = SCRIPTS / "stalling.py", way
+    job = start("-n", 3, *args) if nodes == 1 else cluster([1, 1, 1], *args)
+    agent = job if nodes == 1 else job[2]
+    first = job.wait_for(lambda: alarms(agent), "an alarm")[0]
+    assert first == (("suspect", way, [1]) if way in ("absent", "slow") else ("fault", "mismatch", [1]))
+    if first[0] == "fault":
+        assert "got a result" not in job.finish(1).stdout
+
+
+@pytest.mark.soak
+@pytest.mark.torch
+def test_a_blocked_link_of_a_pytorch_job(cluster):
+    job = cluster([1, 1, 1], SCRIPTS / "stalling.py", "link", namespaces=True)
+    job.next_event("running")
+    job.network.block(1, 2, job.control_port)
+    assert job.wait_for(lambda: alarms(job[0]), "an alarm")[0] == ("suspect", "link", [1, 2])

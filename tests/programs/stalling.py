@@ -12,6 +12,8 @@ from faults import digest, first_time
 import keel.torch
 
 ways = sys.argv[1:]
+if ways == ["absent"] and os.environ["RANK"] == "1":
+    time.sleep(10**6)
 dist.init_process_group("keel")
 rank = dist.get_rank()
 low, high = dist.new_group([0, 1]), dist.new_group([0, 2])
@@ -25,8 +27,23 @@ def hold_the_interpreter():
     return sum(range(10**15))
 
 
+def disagree(way):
+    odd = rank == 1
+    if way == "root":
+        dist.broadcast(torch.zeros(4), src=2 if odd else 0)
+    elif way == "collective" and odd:
+        dist.barrier()
+    else:
+        dtype = torch.int32 if way == "dtype" and odd else torch.float32
+        reduction = dist.ReduceOp.MAX if way == "reduction" and odd else dist.ReduceOp.SUM
+        dist.all_reduce(torch.zeros(4 + (way == "count" and odd), dtype=dtype), reduction)
+    print("got a result")
+
+
 def stall(way):
-    if way == "cycle" and rank > 0:
+    if way in ("collective", "count", "dtype", "reduction", "root"):
+        disagree(way)
+    elif way == "cycle" and rank > 0:
         dist.recv(torch.zeros(1), src=3 - rank)
     elif way == "stop" and rank == 1:
         os.kill(os.getpid(), signal.SIGSTOP)
@@ -39,7 +56,9 @@ def stall(way):
         time.sleep(10**6)
 
 
-for step in keel.torch.steps(8, state={"model": model, "optimizer": optimizer}):
+for step in keel.torch.steps(
+    10**9 if ways in (["slow"], ["link"]) else 8, state={"model": model, "optimizer": optimizer}
+):
     with step:
         way = ways[step.index - 1] if 0 < step.index <= len(ways) else None
         if way and first_time(f"{way}-{rank}"):
@@ -48,6 +67,8 @@ for step in keel.torch.steps(8, state={"model": model, "optimizer": optimizer}):
             dist.barrier(low)
         if way == "chain" and rank != 1:
             dist.barrier(high)
+        if ways == ["slow"]:
+            time.sleep(0.06 if rank == 1 else 0.03)
         model(torch.randn(4, 8)).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
