@@ -153,6 +153,7 @@ def test_nodes_that_never_come_are_named(cluster):
     job.start(0, "--join-timeout", "3s")
     job.finish(1)
     assert all("nodes 1, 3 of 4 did not join" in last_message(agent) for agent in job.agents), job.report()
+    assert [[event["kind"] for event in agent.events("fault")] for agent in job.agents] == [["absent"]] * 2
     assert not job.stdout
 
 

@@ -108,6 +108,11 @@ static void leave(struct keel_agent *agent, const struct keel_duty *duty)
     const char *trouble = agent->peers && !agent->begun ? keel_peers_master_trouble(agent->peers) : "";
     if (duty->text)
         keel_agent_give_up(agent, "%s%s", duty->text, trouble);
+    /* Which ranks and hosts a node would have had, only that node knows. */
+    if (duty->text && !agent->begun && duty->ending.status == KEEL_EXIT_FAILED)
+        keel_events_write(agent->events, "fault",
+                          json_pack("{s:s, s:[], s:[], s:o}", "kind", keel_fault_kind_name(KEEL_FAULT_ABSENT),
+                                    "ranks", "hosts", "message", keel_json_text(agent->verdict)));
     keel_agent_leave(agent, duty->ending.status);
 }
 
