@@ -96,3 +96,12 @@ def test_random_failures_of_ranks_couriers_and_nodes(cluster, run):
 @pytest.mark.parametrize("ranks", [[1, 2, 1], [2, 1, 1, 3, 1]], ids=["3 nodes", "5 nodes"])
 def test_many_random_failures(cluster, run, ranks, provider):
     survive_chaos(cluster, run, ranks, rounds=30, seed=len(ranks), provider=provider)
+
+
+@pytest.mark.soak
+def test_a_stopped_courier_is_replaced(cluster):
+    job = cluster([1, 1, 1], "--stuck-after", "1s", FAULTY, 10**9)
+    job.next_event("running")
+    os.kill(couriers(job)[0], signal.SIGSTOP)
+    assert job.next_event("fault")["kind"] == "link"
+    assert job.next_event("recovered")["exact"]

@@ -203,3 +203,10 @@ def test_pytorchs_store_spans_nodes(cluster):
     job = cluster([2, 1], "--python", sys.executable, folder / "main.py", "store").finish()
     checks = re.findall(r"^def (check_\w+)", (folder / "store.py").read_text(), re.MULTILINE)
     assert lines(job.stdout) == sorted([f"passed store.{name}" for name in checks] * 3)
+
+
+def test_a_node_that_waits_long_for_the_others_says_so(cluster):
+    job = cluster([1, 1], "true", order=[0])
+    job.wait_for(lambda: "node 0 of 2 waits for the others" in job.stderr, "a word of its wait")
+    job.start(1)
+    job.finish()

@@ -107,6 +107,11 @@ void keel_stall_describe(const struct keel_agent *agent, const struct keel_stall
     *text = '\0';
     if (stall->kind == KEEL_STALL_CYCLE) {
         tell_of_cycle(&w, culprits, count);
+    } else if (stall->kind == KEEL_STALL_BROKEN) {
+        WRITE(&w, "a transfer of ");
+        name(&w, stall->witness);
+        WRITE(&w, " has failed (COMEX_OFI_LOG_LEVEL=1 shows why): ");
+        tell_wait(&w, stall->witness);
     } else if (stall->kind == KEEL_STALL_LINK) {
         tell_of_link(&w);
     } else if (stall->kind == KEEL_STALL_COURIER) {

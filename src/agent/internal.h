@@ -137,6 +137,7 @@ struct keel_agent {
     struct keel_peers *peers; /* NULL in a job of one node */
     struct keel_cluster *cluster;
     uint64_t member;
+    int64_t mention_at_ns;     /* that it is still waiting to join */
     struct keel_course course; /* as far as it has been carried out here */
     bool begun;                /* it has been a member of the job with this id */
     bool in_duties, rejoining, retired;

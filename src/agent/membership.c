@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#define TIME_TO_MENTION (5 * KEEL_SECOND)
 #define LONGEST_ATTEMPT (120 * KEEL_SECOND)
 
 struct keel_scene keel_agent_scene(const struct keel_agent *agent)
@@ -45,6 +46,7 @@ void keel_membership_join(struct keel_agent *agent)
         options.self.seat.contact = keel_peers_contact(agent->peers);
     snprintf(options.self.seat.host, sizeof options.self.seat.host, "%s", agent->host);
     memcpy(options.job_id, agent->job_id, sizeof options.job_id);
+    agent->mention_at_ns = keel_now() + TIME_TO_MENTION;
     if ((agent->cluster = keel_cluster_create(&options, keel_now()))) {
         keel_membership_act(agent);
     } else {
@@ -217,12 +219,25 @@ void keel_report(struct keel_agent *agent, struct keel_item report, const void *
     keel_membership_act(agent);
 }
 
+/* A mistyped --node-rank or address would otherwise look like a hang. */
+static void mention_long_wait(struct keel_agent *agent)
+{
+    const struct keel_config *config = agent->config;
+    if (agent->begun || !agent->peers || keel_now() < agent->mention_at_ns)
+        return;
+    agent->mention_at_ns = KEEL_NEVER;
+    keel_agent_say(agent, KEEL_INFO, "node %d of %d waits for the others, at %s port %d",
+                   (int)config->node_rank, (int)config->nnodes, config->master_addr,
+                   (int)config->control_port);
+}
+
 void keel_membership_on_timer(evutil_socket_t fd, short what, void *context)
 {
     (void)fd, (void)what;
     struct keel_agent *agent = context;
     if (!agent->cluster)
         return;
+    mention_long_wait(agent);
     keel_place_report_busy(agent);
     keel_cluster_on_timer(agent->cluster, keel_now());
     keel_membership_act(agent);

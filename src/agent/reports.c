@@ -133,6 +133,11 @@ void keel_report_halt(struct keel_agent *agent, const json_t *fault)
     const json_t *culprits = json_object_get(fault, "ranks");
     const char *kind = json_string_value(json_object_get(fault, "kind"));
     bool is_link = kind && strcmp(kind, keel_fault_kind_name(KEEL_FAULT_LINK)) == 0;
+    /* Any courier may be the one that is stuck. Another starts in the next epoch. */
+    if (is_link) {
+        keel_courier_stop(agent);
+        agent->courier.died_in = agent->board->epoch;
+    }
     for (size_t i = 0; i < (is_link ? 1 : json_array_size(culprits)); i++) {
         int rank = (int)json_integer_value(json_array_get(culprits, i)) - agent->board->first_rank;
         if (rank < 0 || rank >= agent->size)

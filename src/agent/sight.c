@@ -96,6 +96,8 @@ static enum keel_presence presence_of(const struct keel_agent *agent, int rank)
 static enum keel_reach reach_of(const struct keel_page *page, const struct keel_sight *sight)
 {
     int64_t pinged_ns = page->wait.pinged_ns;
+    if (page->wait.broken)
+        return KEEL_BROKEN;
     if (!pinged_ns)
         return KEEL_REACHED;
     return page->wait.looked_ns - pinged_ns <

@@ -80,6 +80,7 @@ struct keel_page {
     struct {
         _Atomic int kind, awaited; /* an enum keel_wait, and a world rank */
         _Atomic bool for_world;    /* it is in a collective of all ranks */
+        _Atomic bool broken;       /* a transfer has failed in this epoch, perhaps the awaited one */
         _Atomic int64_t looked_ns; /* when it last found nothing */
         _Atomic int64_t pinged_ns; /* since when the awaited rank owes an answer on the data path, or 0 */
         _Atomic uint64_t ended;    /* how many such waits have got somewhere */

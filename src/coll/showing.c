@@ -52,6 +52,7 @@ void keel_engine_show_wait(struct keel_engine *engine, enum keel_wait kind,
     page->wait.awaited = peer;
     page->wait.for_world =
         request && request->lane == &request->group->lane && request->group->size == engine->board->world;
+    page->wait.broken = engine->post && keel_post_has_failed(engine->post);
     page->wait.looked_ns = now;
     page->wait.kind = kind;
     engine->showing = true;

@@ -69,6 +69,9 @@ void keel_net_put(struct keel_net *net, int peer, struct keel_window_key key, si
 void keel_net_get(struct keel_net *net, int peer, struct keel_window_key key, size_t offset, void *data,
                   size_t size, struct keel_transfer *transfer);
 
+/* Whether libfabric has reported any failure in this epoch. */
+bool keel_net_has_failed(const struct keel_net *net);
+
 /* Returns whether any transfer has ended since the last call. */
 bool keel_net_progress(struct keel_net *net);
 

@@ -110,6 +110,7 @@ struct keel_endpoint {
     const struct keel_address *addresses;
     struct keel_peer **peers; /* NULL until they are set; each NULL until it is used */
     int count, self;
+    _Atomic bool failed; /* any operation has */
     uint64_t pieces;
     size_t unexpected; /* messages, of all peers */
     struct keel_backlog receives;

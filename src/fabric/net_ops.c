@@ -67,6 +67,8 @@ static void finish(struct keel_net *net, struct keel_net_op *op, int cause)
     if (cause != 0)
         keel_net_say(net, KEEL_NET_WARNING, "%s has failed with peer %d: %s", kind_names[op->kind],
                      op->peer ? op->peer->index : -1, net->provider.describe(cause));
+    if (cause != 0)
+        net->end.failed = true;
     if (op->kind == KEEL_NET_PACKET_IN)
         return;
     if (cause != 0 && op->kind == KEEL_NET_PACKET_OUT)
@@ -246,4 +248,9 @@ bool keel_net_poll(struct keel_net *net)
     if (!LIST_EMPTY(&net->end.stalled))
         retry_due(net);
     return count > 0;
+}
+
+bool keel_net_has_failed(const struct keel_net *net)
+{
+    return net->end.failed;
 }

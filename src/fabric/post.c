@@ -131,6 +131,11 @@ bool keel_post_has_met(const struct keel_post *post)
     return post->meeting.table != NULL;
 }
 
+bool keel_post_has_failed(const struct keel_post *post)
+{
+    return keel_net_has_failed(post->meeting.net);
+}
+
 int64_t keel_post_rest(struct keel_post *post)
 {
     return keel_net_rest(post->meeting.net);

@@ -37,6 +37,7 @@ void keel_post_stop(struct keel_post *post, const struct keel_error *why);
 int keel_post_progress(struct keel_post *post, bool *moved, struct keel_error *err);
 
 bool keel_post_has_met(const struct keel_post *post);
+bool keel_post_has_failed(const struct keel_post *post); /* as keel_net_has_failed */
 
 /* As keel_net_rest. */
 int64_t keel_post_rest(struct keel_post *post);

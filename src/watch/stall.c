@@ -9,6 +9,9 @@
 /* The limits are for the program. A courier has to start, and to copy, whatever they are. */
 #define TIME_TO_COPY (10 * KEEL_SECOND)
 
+/* Most transfers fail because a rank or a node has, which is known by then. */
+#define TIME_TO_EXPLAIN (10 * KEEL_SECOND)
+
 struct inquest {
     const struct keel_standing *ranks;
     struct keel_part *parts;
@@ -41,6 +44,8 @@ static void accuse(struct inquest *in, int rank, enum keel_stall_kind kind, int6
 {
     struct keel_stall *stall = &in->stall;
     struct keel_patience limit = setting_up ? in->limits.starting : in->limits.running;
+    if (kind == KEEL_STALL_BROKEN)
+        limit.fault_ns = KEEL_LESSER(limit.fault_ns, TIME_TO_EXPLAIN);
     bool is_fault = for_ns >= limit.fault_ns;
     int64_t suspect_ns = kind == KEEL_STALL_STOPPED ? 0 : limit.suspect_ns;
     in->parts[rank].near_limit |= for_ns >= limit.fault_ns / 2;
@@ -148,8 +153,10 @@ static bool find_links(struct inquest *in)
             continue;
         in_doubt = true;
         int64_t for_ns = KEEL_LESSER(standing->still_ns, in->ranks[peer].still_ns);
-        for (int end = 0; end < 2 && standing->reach == KEEL_UNREACHED; end++)
-            accuse(in, end ? peer : rank, KEEL_STALL_LINK, for_ns, standing->calls <= 1);
+        for (int end = 0; end < 2 && standing->reach >= KEEL_UNREACHED; end++)
+            accuse(in, end ? peer : rank,
+                   standing->reach == KEEL_BROKEN ? KEEL_STALL_BROKEN : KEEL_STALL_LINK, for_ns,
+                   standing->calls <= 1);
     }
     return in_doubt;
 }
@@ -219,6 +226,8 @@ static void find_unexplained(struct inquest *in)
 static bool shows_the_stall(const struct inquest *in, int rank)
 {
     int awaited = awaited_by(in, rank);
+    if (in->stall.kind == KEEL_STALL_BROKEN)
+        return awaited >= 0 && in->ranks[rank].reach == KEEL_BROKEN;
     if (in->stall.kind == KEEL_STALL_COURIER)
         return in->parts[rank].guilty && in->ranks[rank].wait == KEEL_WAIT_COURIER;
     return awaited >= 0 && in->parts[awaited].guilty &&

@@ -22,6 +22,7 @@ enum keel_stall_kind {
     KEEL_STALL_STUCK,
     KEEL_STALL_CYCLE,
     KEEL_STALL_LINK,
+    KEEL_STALL_BROKEN,      /* a transfer between live ranks has failed, and no wait will bring it back */
     KEEL_STALL_COURIER,     /* the culprits' snapshots do not get to the buddy */
     KEEL_STALL_REFILL,      /* nor back from it, to a node that has taken them over */
     KEEL_STALL_UNEXPLAINED, /* ranks wait, and no culprit can be found */

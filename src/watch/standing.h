@@ -16,6 +16,7 @@ enum keel_reach {
     KEEL_REACHED, /* or on the same node */
     KEEL_ASKED,
     KEEL_UNREACHED,
+    KEEL_BROKEN, /* a transfer has failed */
 };
 
 struct keel_standing {

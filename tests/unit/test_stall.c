@@ -124,6 +124,8 @@ static void an_unanswered_ping_makes_a_cycle_a_link(void **state)
     ranks[2].reach = KEEL_UNREACHED;
     expect(KEEL_STALL_LINK, false, 1 << 2 | 1 << 4);
     assert_int_equal(judge().witness, 2);
+    ranks[2].reach = KEEL_BROKEN;
+    expect(KEEL_STALL_BROKEN, true, 1 << 2 | 1 << 4);
 }
 
 static void a_node_that_has_not_answered_explains_a_wait(void **state)

@@ -158,8 +158,10 @@ int main(int argc, char **argv)
     check(keel_protect(job, "private", private_state, sizeof private_state, KEEL_OWN, &err));
     check(keel_protect(job, "weights", weights, sizeof weights, KEEL_REPLICATED, &err));
     set_up();
-    if (keel_is_replacement(job))
-        faults_trap(faults_strike("load", 0), weights, sizeof weights);
+    if (keel_is_replacement(job)) {
+        faults_trap(faults_strike("load", 0), private_state, sizeof private_state);
+        faults_trap(faults_strike("receive", 0), weights, sizeof weights);
+    }
     while (check(keel_next_step(job, 0, total, &step, &err)) == KEEL_OK && train(step))
         continue;
     faults_strike("epilogue", 0);
