@@ -61,7 +61,8 @@ def test_a_progress_bar_moves(start):
 
 def test_any_bytes_pass_unchanged(run):
     job = run(*python(r"os.write(1, b'\xff\xfe\0\xc3\r\n'); os._exit(3)"), status=1)
-    assert raw(job) == kept(job, "rank-0.0.log").read_bytes() == b"\xff\xfe\0\xc3\r\n"
+    written = kept(job, "rank-0.0.log").read_bytes().partition(b"keel: a fault in the job: ")[0]
+    assert raw(job) == written == b"\xff\xfe\0\xc3\r\n"
     assert b"  | \xff\xfe \xc3\r\n" in (job.folder / "stderr").read_bytes()
 
 

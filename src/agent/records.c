@@ -244,11 +244,6 @@ static bool start_capture(struct keel_agent *agent, const json_t *fault)
     return true;
 }
 
-void keel_records_save(struct keel_agent *agent, const json_t *fault)
-{
-    start_capture(agent, fault);
-}
-
 static void look_for_written(evutil_socket_t fd, short what, void *context)
 {
     (void)fd, (void)what;
@@ -256,6 +251,12 @@ static void look_for_written(evutil_socket_t fd, short what, void *context)
     collect(agent, (struct timespec){0});
     if (agent->captures)
         event_base_once(agent->base, -1, EV_TIMEOUT, look_for_written, agent, &(struct timeval){0, 10000});
+}
+
+void keel_records_save(struct keel_agent *agent, const json_t *fault)
+{
+    if (start_capture(agent, fault))
+        look_for_written(-1, 0, agent);
 }
 
 void keel_records_save_on_request(struct keel_agent *agent, const struct keel_packet *request)
