@@ -11,6 +11,8 @@ build = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) && cmake --build $(
 # $(call build_tests,FOLDER,SANITIZERS)
 build_tests = $(call build,$(1),-DKEEL_TESTS=ON -DKEEL_SANITIZE=$(2))
 ASAN := address,undefined
+# Of the runs under sanitizers.
+LEFT_OUT := soak or torch
 
 # $(call test_build,FOLDER,SANITIZERS,PYTEST MARKERS)
 define test_build
@@ -35,7 +37,7 @@ python: all venv
 # PyTorch downloads while the Debian packages are installed and the C code is built.
 test: packages-python
 	$(MAKE) venv & $(MAKE) test-builds; status=$$?; wait $$! && exit $$status
-	$(MAKE) lint test-plain test-asan
+	$(MAKE) lint test-plain test-asan LEFT_OUT="soak or torch or heavy"
 
 test-builds: packages-test+bench
 	$(call build_tests,build,)
@@ -47,7 +49,7 @@ test-plain: packages-test python
 test-asan: SANITIZERS := $(ASAN)
 test-tsan: SANITIZERS := thread
 test-asan test-tsan: test-%: packages-test venv
-	$(call test_build,build-$*,$(SANITIZERS),not soak and not torch)
+	$(call test_build,build-$*,$(SANITIZERS),not ($(LEFT_OUT)))
 
 soak: packages-test python
 	$(call build,build,-DKEEL_TESTS=ON)

@@ -88,7 +88,11 @@ class Setup:
             yield Job(" ".join(words), process, folder)
         finally:
             process.terminate()  # Not SIGKILL: a launcher has its ranks to end.
-            process.wait()
+            try:
+                process.wait(10)
+            except subprocess.TimeoutExpired:  # mpirun can hang once its ranks are gone.
+                process.kill()
+                process.wait()
 
     def run(self, command: Command, env: Mapping[str, str] | None = None) -> str:
         with self.start(command, env) as job:

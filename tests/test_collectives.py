@@ -14,7 +14,9 @@ def check(run):
     return run_cases
 
 
-@pytest.mark.parametrize("ranks", range(1, 10))
+@pytest.mark.parametrize(
+    "ranks", [1, 2, 3, 5, *(pytest.param(n, marks=pytest.mark.heavy) for n in (4, 6, 7, 8, 9))]
+)
 def test_results_match_the_reference(check, ranks):
     check(ranks, seed=ranks, cases=max(64, 400 // ranks))
 

@@ -53,6 +53,7 @@ def alarms(agent):
     ],
     ids=["stopped", "asleep", "chain", "two", "cycle", "never joins", "before the loop"],
 )
+@pytest.mark.heavy
 def test_the_culprit_is_named_and_then_replaced(launch, unbroken, plan, kind, culprits, said):
     starting = "joined" in said or "before" in said
     limit = ("--connect-timeout", "8s") if starting else ("--stuck-after", "3s")

@@ -342,6 +342,7 @@ def test_a_batch_script_is_a_job_of_one(launch, slurm):
     assert job.end() == 0 and not job.events()
 
 
+@pytest.mark.soak
 @pytest.mark.torch
 def test_torchrun_inside_srun(launch, slurm, unbroken):
     flags = "--nnodes=2 --node-rank=$SLURM_NODEID --nproc-per-node=$((SLURM_NODEID + 1)) --master-addr=node0"

@@ -126,6 +126,7 @@ def unbroken_training(tmp_path_factory):
         silence,
     ],
 )
+@pytest.mark.heavy
 def test_keel_train_ends_as_if_unbroken(cluster, unbroken_training, mishap):
     job = cluster([1, 2, 1], *NAME_CONTROLLER, *TRAIN, 300, namespaces=True)
     job.next_event("running")

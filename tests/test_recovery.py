@@ -287,6 +287,7 @@ def test_unprotected_state_is_an_error_after_a_recovery(faulty):
     assert "unprotected state" in job.stderr and not job.events("recovered")
 
 
+@pytest.mark.heavy
 def test_keel_train_learns_and_recovers(start, run):
     command = "-n", RANKS, KEEL_TRAIN, ROOT / "LICENSE", "--steps", 300
     expected = results(clean := run(*command), RANKS)

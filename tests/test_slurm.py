@@ -53,6 +53,7 @@ class Batch:
         return wait_until(reached, f"state {states}", self.report)
 
 
+@pytest.mark.heavy
 def test_srun_needs_no_flags_and_a_killed_rank_is_replaced(slurm, home, start, run):
     job = start("-n", 2, *TRAIN, 300, through=slurm.through("srun", "--nodes=3"), env=home)
     job.wait_event("running")

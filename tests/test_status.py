@@ -153,6 +153,7 @@ def slow_events(agent):
     return [event for event in agent.events("suspect") if event["kind"] == "slow"]
 
 
+@pytest.mark.heavy
 def test_a_rank_at_half_speed_is_named_and_uneven_steps_are_not(start, cluster):
     """All at once, as each takes seconds. The uneven job is watched for longer than the others need."""
     uneven = start("-n", 3, PACED)

@@ -78,6 +78,11 @@ static void die(int signal)
     raise(SIGKILL);
 }
 
+static void die_at_exit(void)
+{
+    die(0);
+}
+
 void faults_trap(const char *act, void *memory, size_t size)
 {
     size_t page = (size_t)sysconf(_SC_PAGESIZE);
@@ -85,6 +90,7 @@ void faults_trap(const char *act, void *memory, size_t size)
     if (strcmp(act, "trap") != 0)
         return;
     sigaction(SIGSEGV, &(struct sigaction){.sa_handler = die}, NULL);
+    atexit(die_at_exit); /* A system call that touches the page fails, and raises no signal. */
     if (mprotect(middle - (uintptr_t)middle % page, page, PROT_NONE) < 0)
         abort();
 }
