@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 
+import pytest
 from conftest import or_skip
 from harness import DEADLINE, KEEL, PROGRAMS, clean_environment, signal_each
 from hosts import Network
