@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from harness import is_alive, state, wait_until
@@ -223,6 +224,15 @@ def test_a_restart_kills_what_the_old_ranks_started(start):
     job = start("-n", 2, "--max-restarts", 1, *rank)
     job.wait_output("again", 2)
     job.wait_event("started", 4)
+    # In the middle of its exec, a process shows neither its command nor its variables.
+    shown = [Path(f"/proc/{pid}") for pid in job.pids().values()]
+    job.wait_for(
+        lambda: all(
+            (own / "cmdline").read_bytes().startswith(b"sleep") and (own / "environ").read_bytes()
+            for own in shown
+        ),
+        "the ranks' exec",
+    )
     with leaving_nothing(job, at_least=2):
         job.wait_for(lambda: descendants(job) == set(job.pids().values()), "only the new ranks")
         job.process.terminate()
