@@ -1,9 +1,10 @@
 /* Looking at this node's ranks from outside: their pages, and their processes. */
 #include "agent/internal.h"
 
-#include <stdio.h>
 #include <string.h>
 #include <xxhash.h>
+
+#include "base/proc.h"
 
 /* A longer gap between two looks is the agent's own pause, in which the ranks may have been paused too. */
 #define LONGEST_GAP (500 * KEEL_MS)
@@ -13,14 +14,9 @@
 
 static bool is_stopped(pid_t pid)
 {
-    char path[40], text[128];
-    snprintf(path, sizeof path, "/proc/%d/stat", (int)pid);
-    FILE *file = pid > 0 ? fopen(path, "re") : NULL;
-    size_t size = file ? fread(text, 1, sizeof text - 1, file) : 0;
-    if (file)
-        fclose(file);
-    text[size] = '\0';
-    const char *name_end = strrchr(text, ')');
+    char stat[128];
+    const char *name_end =
+        pid > 0 && keel_proc_read(pid, "stat", stat, sizeof stat) ? strrchr(stat, ')') : NULL;
     return name_end && strncmp(name_end, ") T", 3) == 0;
 }
 
