@@ -30,6 +30,8 @@ add_compile_definitions(_GNU_SOURCE KEEL_VERSION="${PROJECT_VERSION}")
 if(KEEL_SANITIZE)
   add_compile_options(-fsanitize=${KEEL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${KEEL_SANITIZE})
+  # ThreadSanitizer runs a fence but learns nothing from it, which can only make it report more.
+  add_compile_options($<$<C_COMPILER_ID:GNU>:-Wno-tsan>)
 endif()
 
 # keel_folder(NAME LIBRARIES...): the static library keel_NAME, from src/NAME and over LIBRARIES.

@@ -118,8 +118,7 @@ static json_t *describe_rank(const struct keel_capture *capture, int rank)
     char section[sizeof page->section + 1];
     json_t *record = json_copy(capture->heading), *calls = json_array();
     snprintf(section, sizeof section, "%.*s", (int)sizeof page->section, page->section);
-    for (uint64_t index = page->calls - KEEL_LESSER(page->calls, KEEL_RECENT_CALLS); index < page->calls;
-         index++) {
+    for (uint64_t index = keel_page_oldest_call(page); index < page->calls; index++) {
         const struct keel_call_note *note = &page->recent[index % KEEL_RECENT_CALLS];
         json_array_append_new(calls, describe_call(capture, note, index));
         open = open || note->finished ? open : note;
@@ -235,7 +234,7 @@ static bool start_capture(struct keel_agent *agent, const json_t *fault)
                                                          ? USUAL_LONG_WAIT
                                                          : patience_ns};
     for (int rank = 0; rank < agent->size; rank++) {
-        memcpy(&capture->of[rank].page, &agent->board->pages[rank], sizeof(struct keel_page));
+        keel_page_copy(&capture->of[rank].page, &agent->board->pages[rank]);
         capture->of[rank].pid = agent->ranks[rank].last_pid;
         capture->of[rank].alive = agent->ranks[rank].process != NULL;
     }

@@ -42,8 +42,10 @@ static struct keel_generation labelled(int fd)
     struct stat file;
     struct keel_label label;
     if (fstat(fd, &file) < 0 || file.st_size < KEEL_LABEL_ROOM ||
-        pread(fd, &label, sizeof label, file.st_size - KEEL_LABEL_ROOM) != sizeof label)
+        pread(fd, &label, sizeof label, file.st_size - KEEL_LABEL_ROOM) != sizeof label ||
+        label.generation == KEEL_NO_STEP)
         return (struct keel_generation){0};
+    atomic_thread_fence(memory_order_acquire);
     return (struct keel_generation){label.generation, (uint32_t)label.written_in};
 }
 
@@ -88,6 +90,7 @@ bool keel_ranks_are_writing(const struct keel_agent *agent)
 
 int keel_piece_check(const struct keel_piece *piece, struct keel_error *err)
 {
+    atomic_thread_fence(memory_order_acquire); /* after all that was read of the slot */
     if (keel_same_generation(piece->page ? in_slot(piece->page, piece->slot) : labelled(piece->slot_fd),
                              piece->generation))
         return KEEL_OK;
@@ -97,6 +100,7 @@ int keel_piece_check(const struct keel_piece *piece, struct keel_error *err)
 
 uint32_t keel_piece_recorded_in(const struct keel_piece *piece)
 {
+    atomic_thread_fence(memory_order_acquire); /* after all that was read of the record */
     return piece->page ? piece->page->recorded_in : labelled(piece->record_fd).written_in;
 }
 

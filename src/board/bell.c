@@ -20,9 +20,20 @@ void keel_bell_sleep(_Atomic uint32_t *bell, uint32_t ticket, int64_t longest_ns
     syscall(SYS_futex, bell, FUTEX_WAIT, ticket, &longest, NULL, 0);
 }
 
+static void wake_all(_Atomic uint32_t *bell)
+{
+    syscall(SYS_futex, bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
 void keel_bell_wake(_Atomic uint32_t *bell, uint32_t seen)
 {
     /* Whoever loses this race leaves the waking to the winner. */
     if (atomic_compare_exchange_strong(bell, &seen, seen + 1))
-        syscall(SYS_futex, bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+        wake_all(bell);
+}
+
+void keel_bell_rouse(_Atomic uint32_t *bell)
+{
+    atomic_fetch_add(bell, 2);
+    wake_all(bell);
 }

@@ -1,6 +1,7 @@
 /* A futex that costs the ringer no system call unless someone sleeps on it.
  *
  * Sleeper: arm, look at the condition once more, sleep. Ringer: change the condition, fence, ring.
+ * Each stores and then loads, with a full fence in between, so one of the two sees the other.
  * Bit 0 says that someone is armed; adding 1 clears it and changes the word for every sleeper at once. */
 #pragma once
 
@@ -14,15 +15,13 @@ void keel_bell_sleep(_Atomic uint32_t *bell, uint32_t ticket, int64_t longest_ns
 
 void keel_bell_wake(_Atomic uint32_t *bell, uint32_t seen);
 
+/* Ring with a system call in any case. A ringer that is killed or stopped just after it has cleared bit 0
+ * leaves sleepers whom no other ring would wake. */
+void keel_bell_rouse(_Atomic uint32_t *bell);
+
 static inline void keel_bell_fence(void)
 {
-#ifdef __SANITIZE_THREAD__
-    /* ThreadSanitizer has no fences. */
-    static _Atomic int word;
-    atomic_fetch_add(&word, 0);
-#else
     atomic_thread_fence(memory_order_seq_cst);
-#endif
 }
 
 static inline void keel_bell_ring(_Atomic uint32_t *bell)

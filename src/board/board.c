@@ -9,6 +9,8 @@
 #include "base/text.h"
 #include "board/bell.h"
 
+#define TRIES_TO_COPY 4
+
 const char *keel_strategy_name(enum keel_strategy strategy)
 {
     static const char *const names[KEEL_STRATEGIES] = {"none",    "retry", "recover", "migrate", "downgrade",
@@ -51,7 +53,7 @@ void keel_board_init(struct keel_board *board, struct keel_layout layout, bool c
     board->keep_from = KEEL_NO_STEP;
     for (int rank = 0; rank < ranks; rank++) {
         struct keel_page *page = &board->pages[rank];
-        pthread_mutex_init(&page->life, &robust);
+        page->has_life = pthread_mutex_init(&page->life, &robust) == 0;
         page->held[0] = page->held[1] = KEEL_NO_STEP;
         keel_page_reset(page);
     }
@@ -69,7 +71,9 @@ void keel_board_ring_all(struct keel_board *board)
 void keel_board_set_epoch(struct keel_board *board, uint32_t epoch)
 {
     board->epoch = epoch;
-    keel_board_ring_all(board);
+    for (int rank = 0; rank < board->ranks; rank++)
+        keel_bell_rouse(&board->pages[rank].bell);
+    keel_bell_rouse(&board->courier_bell);
 }
 
 void keel_board_end(struct keel_board *board)
@@ -137,27 +141,57 @@ void keel_page_reset(struct keel_page *page)
     page->overwriting = 0;
     page->phase = KEEL_PHASE_STARTING;
     page->step = KEEL_NO_STEP;
-    page->calls = 0;
+    page->calls = page->noting = 0;
     page->wait.tally_ns = 0;
     page->wait.kind = KEEL_WAIT_NONE;
 }
 
 void keel_page_hold(struct keel_page *page)
 {
-    if (pthread_mutex_lock(&page->life) == EOWNERDEAD)
+    if (page->has_life && pthread_mutex_lock(&page->life) == EOWNERDEAD)
         pthread_mutex_consistent(&page->life);
 }
 
 void keel_page_release(struct keel_page *page)
 {
-    pthread_mutex_unlock(&page->life);
+    if (page->has_life)
+        pthread_mutex_unlock(&page->life);
+}
+
+/* Returns how many notes may have been overwritten meanwhile. */
+static uint64_t copy_once(struct keel_page *copy, const struct keel_page *page)
+{
+    uint64_t calls = page->calls;
+    memcpy(copy, page, sizeof *copy);
+    atomic_thread_fence(memory_order_acquire);
+    for (int i = 0; i < KEEL_RECENT_CALLS; i++) {
+        copy->recent[i].ended = page->recent[i].ended;
+        copy->recent[i].failed = page->recent[i].failed;
+    }
+    atomic_thread_fence(memory_order_acquire);
+    copy->noting = page->noting;
+    copy->calls = calls;
+    return copy->noting - calls;
+}
+
+void keel_page_copy(struct keel_page *copy, const struct keel_page *page)
+{
+    for (int tries = 1; copy_once(copy, page) > 1 && tries < TRIES_TO_COPY; tries++)
+        continue;
+}
+
+uint64_t keel_page_oldest_call(const struct keel_page *page)
+{
+    uint64_t calls = page->calls, overwritten = page->noting - calls;
+    uint64_t whole = KEEL_RECENT_CALLS - KEEL_LESSER(overwritten, KEEL_RECENT_CALLS);
+    return calls - KEEL_LESSER(calls, whole);
 }
 
 /* The oldest call still in progress: the later ones only queue behind it. */
 const struct keel_call *keel_page_open_call(const struct keel_page *page)
 {
-    uint64_t end = page->calls;
-    for (uint64_t number = end - KEEL_LESSER(end, KEEL_RECENT_CALLS); number < end; number++) {
+    uint64_t oldest = keel_page_oldest_call(page), count = page->calls - oldest;
+    for (uint64_t number = oldest; number - oldest < KEEL_LESSER(count, KEEL_RECENT_CALLS); number++) {
         const struct keel_call_note *note = &page->recent[number % KEEL_RECENT_CALLS];
         if (!note->finished)
             return &note->call;

@@ -1,7 +1,11 @@
 /* The board: memory that an agent shares with its ranks.
  *
  * Each rank tells what it is doing on its own page, so the agent can say so of a rank that is dead.
- * The agent ends every wait by raising the epoch and ringing the ranks' bells. */
+ * The agent ends every wait by raising the epoch and ringing the ranks' bells.
+ *
+ * An atomic field is sequentially consistent unless its access says otherwise, so it publishes what was
+ * written before it. Fields that are read one by one from a running rank may be of different moments; the
+ * agent acts only on what stays the same for long. */
 #pragma once
 
 #include <pthread.h>
@@ -46,7 +50,8 @@ struct keel_call_note {
     uint32_t epoch;
     uint32_t number; /* of a collective among its group's in the epoch, from 1 */
     int32_t peer;    /* of a send or receive: a world rank */
-    bool finished, failed;
+    bool failed;
+    _Atomic bool finished; /* publishes `ended` and `failed` */
 };
 
 struct keel_page {
@@ -55,6 +60,7 @@ struct keel_page {
 
     /* Held by the rank. The kernel releases it long before a large process can be reaped. */
     alignas(2 * KEEL_CACHE_LINE) pthread_mutex_t life;
+    bool has_life;       /* not without robust futexes, as under qemu-user */
     _Atomic bool exited; /* by the agent: ended with status 0, so waiting for it is in vain */
     _Atomic bool missed; /* by a peer: it waits for this rank, which should not sit in the last barrier */
     _Atomic bool sample_wanted; /* by the agent, which then rings the next */
@@ -72,7 +78,9 @@ struct keel_page {
     /* These, down to `copied`, outlive the rank's process. A generation is named by the step that follows it.
      */
     _Atomic uint64_t frontier; /* one past the highest step ever begun */
-    _Atomic uint64_t held[2];  /* the whole generation in each snapshot slot, or KEEL_NO_STEP */
+    /* The whole generation in each snapshot slot, or KEEL_NO_STEP. Writer: clear it, release fence, fill, set
+     * it. A reader that may be overtaken: read it, copy, acquire fence, read it again. */
+    _Atomic uint64_t held[2];
     /* The epoch in which each was written. A step that runs again need not give the same bytes. */
     _Atomic uint32_t written_in[2];
     _Atomic uint32_t recorded_in; /* the epoch of the prologue's record, or 0 unless that is whole */
@@ -93,7 +101,8 @@ struct keel_page {
         _Atomic int64_t tally_ns;
     } wait;
 
-    uint64_t calls; /* started so far; the newest is in recent[(calls - 1) % KEEL_RECENT_CALLS] */
+    _Atomic uint64_t calls;  /* started so far; the newest is in recent[(calls - 1) % KEEL_RECENT_CALLS] */
+    _Atomic uint64_t noting; /* the same, but raised before a note takes the place of the oldest */
     struct keel_call_note recent[KEEL_RECENT_CALLS];
 };
 
@@ -170,7 +179,9 @@ struct keel_board {
     _Atomic uint32_t store_changes;
     _Atomic uint32_t met_in[KEEL_PARTIES]; /* the epoch for which the agent has the party's addresses */
     _Atomic uint32_t courier_bell;         /* rings whenever all ranks' bells do */
-    _Atomic uint32_t root_serial; /* odd while `root` holds the fault that the job has yet to get over */
+    /* Odd while `root` holds the fault that the job has yet to get over. The text changes only after every
+     * rank has parked or been told to end, so nobody reads it twice. */
+    _Atomic uint32_t root_serial;
     char root[900];
     struct keel_page pages[]; /* by local rank; the layout's first ranks follow */
 };
@@ -221,6 +232,12 @@ void keel_page_reset(struct keel_page *page);
 void keel_page_hold(struct keel_page *page);
 void keel_page_release(struct keel_page *page);
 
+/* Of a rank that may be running, stopped or dead. */
+void keel_page_copy(struct keel_page *copy, const struct keel_page *page);
+
+/* The number of the oldest call whose note is whole. */
+uint64_t keel_page_oldest_call(const struct keel_page *page);
+
 /* The call that it is in, or NULL. */
 const struct keel_call *keel_page_open_call(const struct keel_page *page);
 
@@ -231,8 +248,12 @@ static inline uint64_t keel_page_note_call(struct keel_page *page, struct keel_c
 {
     note.began = keel_ticks();
     note.step = atomic_load_explicit(&page->step, memory_order_relaxed);
-    page->recent[page->calls % KEEL_RECENT_CALLS] = note;
-    return page->calls++;
+    uint64_t number = atomic_load_explicit(&page->calls, memory_order_relaxed);
+    atomic_store_explicit(&page->noting, number + 1, memory_order_relaxed);
+    atomic_thread_fence(memory_order_release);
+    page->recent[number % KEEL_RECENT_CALLS] = note;
+    atomic_store_explicit(&page->calls, number + 1, memory_order_release);
+    return number;
 }
 
 /* Reading the counter is most of what a note costs, so a call that is known to have been `brief` is given no
@@ -240,9 +261,9 @@ static inline uint64_t keel_page_note_call(struct keel_page *page, struct keel_c
 static inline void keel_page_note_finish(struct keel_page *page, uint64_t number, bool failed, bool brief)
 {
     struct keel_call_note *note = &page->recent[number % KEEL_RECENT_CALLS];
-    if (page->calls - number > KEEL_RECENT_CALLS)
+    if (atomic_load_explicit(&page->calls, memory_order_relaxed) - number > KEEL_RECENT_CALLS)
         return;
     note->ended = brief ? note->began : keel_ticks();
     note->failed = failed;
-    note->finished = true;
+    atomic_store_explicit(&note->finished, true, memory_order_release);
 }

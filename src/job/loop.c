@@ -247,6 +247,7 @@ static int seal_record(struct keel_job *job, struct keel_record *record, struct 
     bool writes = keel_prologue_records(job->prologue);
     if (writes)
         job->page->recorded_in = 0;
+    atomic_thread_fence(memory_order_release); /* as for a snapshot's slot */
     int rc = keel_record_seal(record, &job->loop.record, err);
     if (writes && rc == KEEL_OK)
         job->page->recorded_in = job->epoch;

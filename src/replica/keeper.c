@@ -23,8 +23,11 @@ static int prepare(struct keel_courier *courier, struct keel_talk *talk, struct 
     size_t needed = KEEL_LABEL_ROOM + talk->heard.contents.size;
     if (keel_same_contents(contents_of(shelf), talk->heard.contents))
         return KEEL_OK;
-    if (shelf->memory)
+    if (shelf->memory) {
         label_of(shelf)->written_in = 0;
+        label_of(shelf)->generation = KEEL_NO_STEP;
+        atomic_thread_fence(memory_order_release);
+    }
     if (needed <= shelf->size)
         return KEEL_OK;
     return keel_shelf_fit(courier, shelf, KEEL_WARD(talk->local_rank), talk->heard.area,

@@ -7,7 +7,10 @@
 
 #define KEEL_LABEL_ROOM 4096
 
+/* The agent reads it by a system call, which keeps no order among the fields. So `generation` and
+ * `written_in` are both cleared before the copy is overwritten, and either of them tells. */
 struct keel_label {
-    uint64_t generation, size;
-    _Atomic uint64_t written_in; /* cleared first and set last */
+    _Atomic uint64_t generation; /* or KEEL_NO_STEP */
+    uint64_t size;
+    _Atomic uint64_t written_in; /* or 0; cleared first and set last */
 };

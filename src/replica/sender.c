@@ -122,6 +122,7 @@ static int start_put(struct keel_courier *courier, struct keel_sender *sender)
     return KEEL_OK;
 }
 
+/* The bytes have arrived, so they were read before this second look at the page. */
 static int seal(struct keel_courier *courier, struct keel_sender *sender)
 {
     struct keel_note question = sender->talk.said;

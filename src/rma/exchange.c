@@ -65,7 +65,9 @@ int keel_rma_exchange(struct keel_rma *rma, enum keel_call_kind kind, int rank, 
                    (uint64_t)*value, 0},
     };
     bool by_origin = path == KEEL_PATH_ORIGIN || (path == KEEL_PATH_TARGET && part->window);
+    keel_rma_keep_order(false);
     rc = by_origin ? change_under_guard(&word, address, err) : keel_word_change(&word, err);
+    keel_rma_keep_order_after_atomic();
     *value = (int64_t)word.before;
     return rc;
 }

@@ -153,14 +153,23 @@ static inline bool keel_run_fits(uint64_t offset, uint64_t size, uint64_t count,
            !__builtin_add_overflow(end, offset - KEEL_GUARD_SPACE, &end) && end <= room;
 }
 
-/* Keeps an operation in shared memory ahead of the next. Only the costly fence holds a store ahead of a load.
- */
+/* Keeps an operation in shared memory in its place among the caller's others, and its own loads and stores.
+ * Only the costly fence holds a store ahead of a load; the other is no instruction on x86. */
 static inline void keel_rma_keep_order(bool has_stored)
 {
     if (has_stored)
-        keel_bell_fence();
-#ifndef __SANITIZE_THREAD__
-    atomic_thread_fence(memory_order_acq_rel);
+        atomic_thread_fence(memory_order_seq_cst);
+    else
+        atomic_thread_fence(memory_order_acq_rel);
+}
+
+/* The same after an atomic change. Only on x86 is that a full fence by itself. */
+static inline void keel_rma_keep_order_after_atomic(void)
+{
+#ifdef __x86_64__
+    keel_rma_keep_order(false);
+#else
+    keel_rma_keep_order(true);
 #endif
 }
 

@@ -20,6 +20,7 @@ bool keel_rma_copy_nearby(struct keel_rma *rma, bool gets, int rank, const void 
     if (!part || !from || !to)
         return false;
     char *place = part->window + keel_part_offset(part, remote);
+    keel_rma_keep_order(false);
     memmove(gets ? to : place, gets ? place : from, size);
     keel_rma_keep_order(!gets);
     return true;
@@ -33,8 +34,10 @@ bool keel_rma_add_nearby(struct keel_rma *rma, int rank, enum keel_rma_type type
         (((uintptr_t)to | size) & (keel_rma_type_size(type) - 1)) != 0 ||
         keel_rma_path(rma->recent, type) != KEEL_PATH_TARGET || !keel_guard_try(part->window, rma->host.rank))
         return false;
+    keel_rma_keep_order(false);
     keel_row_add(&(struct keel_row){part->window + keel_part_offset(part, to), from, size, 1, 0, 0}, type,
                  scale);
     keel_guard_drop(part->window, rma->host.rank);
+    keel_rma_keep_order_after_atomic();
     return true;
 }

@@ -132,5 +132,6 @@ size_t keel_rma_serve(void *context, const void *request, size_t size, void *ans
     else if (sound)
         carry_out(&service);
     pthread_mutex_unlock(&rma->lock);
+    keel_rma_keep_order(false); /* ahead of the answer, and of the next request */
     return service.answer_size;
 }

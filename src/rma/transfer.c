@@ -206,6 +206,7 @@ int keel_rma_start(struct keel_rma *rma, const struct keel_rma_op *op, int *tick
 {
     struct keel_rma_task task = {.rma = rma, .op = op, .err = err};
     int rc = keel_rma_check_rank(rma, op->kind, op->rank, err);
+    keel_rma_keep_order(false);
     if (rc == KEEL_OK)
         rc = keel_task_end(&task, run(&task));
     keel_rma_keep_order(op->kind != KEEL_CALL_GET);

@@ -68,8 +68,10 @@ int keel_snapshot_write(struct keel_snapshots *snapshots, const struct keel_regi
     if (rc == KEEL_OK &&
         (rc = make_room(snapshots, slot, keel_snapshot_size(&table.header), err)) == KEEL_OK) {
         table.header.generation = generation;
-        /* An exchange, so that no byte of the copy can be seen before the slot is disowned. */
-        atomic_exchange(&page->held[slot], KEEL_NO_STEP);
+        /* No byte of the copy may be seen before the slot is disowned. The fence holds ordinary stores back,
+         * and the locked instruction of this store holds back x86's streaming ones. */
+        page->held[slot] = KEEL_NO_STEP;
+        atomic_thread_fence(memory_order_release);
         fill(snapshots->slots[slot].memory, &table, regions);
         page->written_in[slot] = epoch;
         /* A page that failed meanwhile has been copied as zeros, and has ended the epoch. */
