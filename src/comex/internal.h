@@ -70,7 +70,7 @@ static inline int keel_comex_keep_order(const char *caller, int rank)
     return keel_comex.may_be_busy ? keel_comex_fence(caller, rank) : COMEX_SUCCESS;
 }
 
-/* Both complete the caller's operations, and wait for all members. */
+/* meeting.c. Both complete the caller's operations, and wait for all members. */
 int keel_comex_meet(const char *caller, const struct keel_comex_group *group);
 int keel_comex_meet_first(const char *caller, const struct keel_comex_group *world);
 

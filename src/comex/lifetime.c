@@ -6,8 +6,6 @@
 
 enum { BAD_SETTING = 2 };
 
-struct keel_comex keel_comex;
-
 static pid_t joined_pid;
 static bool started_mpi;
 
@@ -60,11 +58,6 @@ int comex_init_comm(keel_mpi_handle comm)
     if (!(comm = keel_mpi_take(comm)))
         return keel_comex_refuse(__func__, "the communicator is MPI_COMM_NULL");
     return begin(__func__, comm);
-}
-
-int comex_initialized(void)
-{
-    return keel_comex.group_count > 0;
 }
 
 int comex_finalize(void)

@@ -244,13 +244,6 @@ int64_t keel_cluster_wake_at(const struct keel_cluster *c)
     return KEEL_LESSER(c->tick_at_ns, controller_ns);
 }
 
-struct keel_scene keel_cluster_scene(const struct keel_cluster *c)
-{
-    return c->committed
-               ? (struct keel_scene){(const struct keel_roster *)c->shaped->data, keel_view_in(c->committed)}
-               : (struct keel_scene){0};
-}
-
 bool keel_cluster_is_adrift(const struct keel_cluster *c)
 {
     return c->adrift;

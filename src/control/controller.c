@@ -22,6 +22,7 @@ void keel_controller_begin(struct keel_cluster *c, bool agreed)
     k->draft.head.controller = keel_self(c)->node;
     k->inherited = !agreed;
     k->heard_at = c->ticks;
+    k->on_saved_to_resize = keel_errands_on_saved;
     if (agreed)
         keel_draft_agree(&k->draft);
     for (int node = 0; node < roster->nodes; node++) {
@@ -32,24 +33,6 @@ void keel_controller_begin(struct keel_cluster *c, bool agreed)
     keel_follow(c, keel_draft_seat(&k->draft, keel_self(c)->node), c->term);
     c->stranded_ns = 0;
     keel_steering_begin(c, !view);
-}
-
-void keel_controller_drop(struct keel_cluster *c)
-{
-    struct keel_controller *k = c->controller;
-    if (!k)
-        return;
-    for (int node = 0; node < node_count(c); node++)
-        free(k->peers[node].applicant);
-    keel_draft_close(&k->draft);
-    keel_blob_drop(k->proposal);
-    keel_blob_drop(k->agreed);
-    keel_recovery_destroy(k->recovery);
-    keel_blob_drop(k->roster);
-    free(k->holders);
-    free(k->poll.places);
-    free(k);
-    c->controller = NULL;
 }
 
 static void send_to(struct keel_cluster *c, int node, enum keel_packet_type type, struct keel_blob *blob)
@@ -191,6 +174,7 @@ static void on_reports(struct keel_cluster *c, struct keel_peer *peer, const str
         if (report->report > peer->reports_seen) {
             peer->reports_seen = report->report;
             keel_steering_on_report(c, packet->node, report);
+            keel_errands_advance(c);
         }
     }
     keel_reply(c, packet, (struct keel_packet){.type = KEEL_PACKET_RECEIVED, .number = peer->reports_seen});
@@ -340,6 +324,7 @@ void keel_controller_tick(struct keel_cluster *c)
     c->adrift = false;
     if (!k->draft.head.ending.begun)
         invite(c);
+    keel_errands_advance(c);
     keel_steering_tick(c);
 }
 

@@ -1,5 +1,4 @@
-/* The controller's state, shared by controller.c (members and views), steering.c (ranks and places) and
- * errands.c. */
+/* The controller's state, shared by controller.c (members and views) and the files that it steers with. */
 #pragma once
 
 #include "control/draft.h"
@@ -41,8 +40,14 @@ struct keel_controller {
     int *holders; /* the node of each place, or -1 */
     int undone;   /* members whose ranks are not yet gone, once the ending has begun */
     struct keel_poll poll;
+    void (*on_saved_to_resize)(struct keel_cluster *c, enum keel_save_outcome outcome);
     struct keel_peer peers[];
 };
+
+static inline const struct keel_course *keel_course_of(const struct keel_cluster *c)
+{
+    return keel_recovery_course(c->controller->recovery);
+}
 
 /* steering.c */
 void keel_steering_begin(struct keel_cluster *c, bool founding);
@@ -50,17 +55,20 @@ void keel_steering_on_report(struct keel_cluster *c, int node, const struct keel
 void keel_steering_on_eviction(struct keel_cluster *c, int node, enum keel_loss cause);
 void keel_steering_on_admission(struct keel_cluster *c, int node);
 void keel_steering_fill_places(struct keel_cluster *c);
-void keel_steering_on_saved(struct keel_cluster *c, struct keel_save_result result);
 void keel_steering_tick(struct keel_cluster *c);
 void keel_steering_on_time(struct keel_cluster *c);
 void keel_steering_feed(struct keel_cluster *c, struct keel_event event, const struct keel_item *report);
 void keel_steering_lose(struct keel_cluster *c, int node, enum keel_loss cause,
                         const struct keel_item *report);
+void keel_steering_take_shape(struct keel_cluster *c); /* after a change of the draft's */
+
+/* Begin a downgrade or an upgrade unasked, if the job is elastic and that is possible. */
+bool keel_steering_try(struct keel_cluster *c, enum keel_strategy strategy);
+
+/* feasibility.c */
 bool keel_steering_is_spare(const struct keel_controller *k, int node);
 int keel_steering_find_spare(const struct keel_controller *k); /* a node, or -1 */
-void keel_steering_take_shape(struct keel_cluster *c);         /* after a change of the draft's */
-
-/* errands.c */
+int keel_steering_count_vacant(const struct keel_controller *k);
 
 /* Whether the nodes at hand allow an order. The recovery may still refuse it. */
 enum keel_answer keel_errands_check(const struct keel_cluster *c, enum keel_strategy strategy, int node);
@@ -68,9 +76,6 @@ enum keel_answer keel_errands_check(const struct keel_cluster *c, enum keel_stra
 /* The course's offer, with what the nodes allow besides. */
 uint32_t keel_errands_offer(const struct keel_cluster *c);
 
-/* Begin a downgrade or an upgrade unasked, if the job is elastic and that is possible. */
-bool keel_errands_try(struct keel_cluster *c, enum keel_strategy strategy);
-
-/* Take the errand's next step, if that is due. */
+/* errands.c. Take the errand's next step, if that is due. */
 void keel_errands_advance(struct keel_cluster *c);
 void keel_errands_on_saved(struct keel_cluster *c, enum keel_save_outcome outcome);

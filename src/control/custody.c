@@ -6,11 +6,6 @@
 #include "base/clock.h"
 #include "control/recovering.h"
 
-static bool can(const struct keel_course *course, enum keel_strategy strategy)
-{
-    return course->custody.abilities & keel_strategy_bit(strategy);
-}
-
 bool keel_course_is_dumping(const struct keel_course *course)
 {
     return course->custody.kept && course->strategy == KEEL_STRATEGY_DUMP;
@@ -20,28 +15,6 @@ bool keel_course_wants_ranks(const struct keel_course *course)
 {
     return !course->offer && !keel_course_is_dumping(course) &&
            (!course->custody.shrunk || course->strategy == KEEL_STRATEGY_UPGRADE);
-}
-
-static void end(struct keel_recovery *r, enum keel_verdict verdict, struct keel_actions *act)
-{
-    r->course.strategy = KEEL_STRATEGY_EXIT;
-    keel_recovery_conclude(r, verdict, -1, act);
-}
-
-void keel_custody_dump(struct keel_recovery *r, struct keel_actions *act)
-{
-    if (!can(&r->course, KEEL_STRATEGY_DUMP) || (!r->in_state[LOOPING] && r->course.custody.lacking)) {
-        end(r, KEEL_NO_CUSTODIAN, act);
-        return;
-    }
-    r->course.strategy = KEEL_STRATEGY_DUMP;
-    keel_recovery_raise_epoch(r, act);
-}
-
-bool keel_custody_dumps_for(const struct keel_recovery *r, enum keel_verdict verdict)
-{
-    return can(&r->course, KEEL_STRATEGY_DUMP) && verdict != KEEL_FINISHED && verdict != KEEL_ENDED &&
-           r->course.strategy != KEEL_STRATEGY_EXIT;
 }
 
 uint32_t keel_custody_offer(const struct keel_course *course)
@@ -118,7 +91,7 @@ static bool on_order(struct keel_recovery *r, const struct keel_event *ev, struc
     if (ev->epoch && ev->epoch != course->epoch)
         return false;
     if (ev->strategy == KEEL_STRATEGY_EXIT) {
-        end(r, KEEL_CHOSEN_END, act);
+        keel_custody_end(r, KEEL_CHOSEN_END, act);
     } else if (keel_course_is_dumping(course)) {
         act->answer = ev->strategy == KEEL_STRATEGY_DUMP ? KEEL_SO_ALREADY : KEEL_REFUSED_ENDING;
     } else if (ev->strategy == KEEL_STRATEGY_DUMP) {
@@ -127,7 +100,7 @@ static bool on_order(struct keel_recovery *r, const struct keel_event *ev, struc
     } else if (ev->strategy == KEEL_STRATEGY_DOWNGRADE || ev->strategy == KEEL_STRATEGY_UPGRADE) {
         act->answer = resize(r, ev, act);
     } else if (ev->strategy == KEEL_STRATEGY_MIGRATE &&
-               (!can(course, KEEL_STRATEGY_RECOVER) || course->custody.shrunk)) {
+               (!keel_custody_can(course, KEEL_STRATEGY_RECOVER) || course->custody.shrunk)) {
         act->answer = KEEL_REFUSED_NOT_ON_OFFER;
     } else {
         return false;
@@ -144,7 +117,7 @@ static void during_dump(struct keel_recovery *r, const struct keel_event *ev, st
         keel_recovery_set_state(r, ev->rank + i, exited ? EXITED : left ? LEFT : DEAD);
     act->blame = fails || ev->type == KEEL_EV_TROUBLE;
     if (r->in_state[EXITED] == r->ranks)
-        end(r, KEEL_FINISHED, act);
+        keel_custody_end(r, KEEL_FINISHED, act);
     else if (act->blame || (left && !r->in_state[LOOPING] && r->course.custody.lacking))
         keel_custody_dump(r, act);
 }
@@ -153,7 +126,7 @@ static void during_dump(struct keel_recovery *r, const struct keel_event *ev, st
 static void on_timer(struct keel_recovery *r, struct keel_actions *act)
 {
     if (keel_course_is_dumping(&r->course))
-        end(r, KEEL_NO_CUSTODIAN, act);
+        keel_custody_end(r, KEEL_NO_CUSTODIAN, act);
     else
         keel_custody_dump(r, act);
 }
@@ -165,7 +138,7 @@ static bool exits_shrunk(struct keel_recovery *r, const struct keel_event *ev, s
         return false;
     keel_recovery_set_state(r, ev->rank, EXITED);
     if (r->ranks - r->in_state[EXITED] <= r->course.custody.left_out)
-        end(r, KEEL_FINISHED, act);
+        keel_custody_end(r, KEEL_FINISHED, act);
     return true;
 }
 

@@ -102,3 +102,17 @@ void keel_rejoin(struct keel_cluster *c)
 {
     finish(c, KEEL_DO_REJOIN, 0, NULL);
 }
+
+void keel_refuse_double(struct keel_cluster *c, const struct keel_seat *applicant,
+                        const struct keel_seat *holder)
+{
+    keel_refuse(c, applicant, KEEL_EXIT_USAGE, "--node-rank %d is taken, by an agent on %s", applicant->node,
+                holder->host);
+}
+
+void keel_invite(struct keel_cluster *c, const struct keel_seat *whom)
+{
+    struct keel_blob *leader = keel_blob_of(&c->leader, sizeof c->leader);
+    keel_post(c, whom, (struct keel_packet){.type = KEEL_PACKET_INVITE, .blob = leader});
+    keel_blob_drop(leader);
+}

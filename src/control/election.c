@@ -8,28 +8,6 @@
 
 #include <stdlib.h>
 
-struct keel_campaign {
-    uint64_t term;
-    struct keel_blob *view; /* the newest that any voter has accepted */
-    bool agreed;            /* it is known to be committed */
-    struct keel_tally tally, possible,
-        conceivable; /* those who voted; who do not refuse; who are not replaced */
-    bool recount;
-    struct ballot {
-        uint64_t voter;
-        uint64_t absent; /* the member that `absence` is about */
-        enum keel_absence absence;
-    } ballots[];
-};
-
-void keel_campaign_drop(struct keel_cluster *c)
-{
-    if (c->campaign)
-        keel_blob_drop(c->campaign->view);
-    free(c->campaign);
-    c->campaign = NULL;
-}
-
 static enum keel_absence absence_of(const struct keel_cluster *c, int node, uint64_t member)
 {
     const struct ballot *ballot = &c->campaign->ballots[node];
@@ -119,12 +97,6 @@ static void vote(struct keel_cluster *c, const struct keel_packet *campaign)
 static bool is_free_to_vote(const struct keel_cluster *c)
 {
     return !c->committed || c->leader_pulse.silence >= KEEL_TICKS_TO_ANSWER;
-}
-
-void keel_election_on_resignation(struct keel_cluster *c)
-{
-    c->leader_resigned = true;
-    keel_pulse_expect(&c->leader_pulse, KEEL_TICKS_TO_LOSS);
 }
 
 void keel_election_on_campaign(struct keel_cluster *c, const struct keel_packet *packet)

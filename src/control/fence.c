@@ -4,19 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct queue {
-    struct keel_bytes bytes;
-    size_t taken;
-};
-
-struct keel_fences {
-    uint32_t era;
-    int place;
-    struct keel_fence *all;
-    struct queue packets, ends;
-};
-
-static bool take(struct queue *queue, void *item, size_t size)
+static bool take(struct keel_fence_queue *queue, void *item, size_t size)
 {
     if (queue->taken == queue->bytes.size) {
         queue->taken = queue->bytes.size = 0;
@@ -25,23 +13,6 @@ static bool take(struct queue *queue, void *item, size_t size)
     memcpy(item, queue->bytes.data + queue->taken, size);
     queue->taken += size;
     return true;
-}
-
-void keel_fence_post(struct keel_fence *fence, int place, enum keel_fence_type type, int step,
-                     struct keel_blob *blob)
-{
-    struct keel_fence_packet packet = {fence->owner->place,  place, fence->id, type, (uint32_t)step,
-                                       keel_blob_share(blob)};
-    keel_bytes_append(&fence->owner->packets.bytes, &packet, sizeof packet);
-}
-
-void keel_fence_end(struct keel_fence *fence, struct keel_blob *whole, struct keel_blob *absent)
-{
-    struct keel_fence_end end = {fence->tag, fence->shape, keel_blob_share(whole), keel_blob_share(absent)};
-    keel_bytes_append(&fence->owner->ends.bytes, &end, sizeof end);
-    fence->whole = keel_blob_share(whole);
-    fence->stage = KEEL_FENCE_ENDED;
-    fence->ticks = 0;
 }
 
 static void drop_fence(struct keel_fence **at)

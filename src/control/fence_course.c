@@ -8,26 +8,6 @@
 
 #define LONGEST_PAUSE 4 /* ticks */
 
-int keel_fence_place_at(const struct keel_fence *fence, int seat)
-{
-    return fence->places ? ((const int32_t *)fence->places->data)[seat] : seat;
-}
-
-int keel_fence_seat_of(const struct keel_fence *fence, int place)
-{
-    int low = 0, high = fence->count;
-    if (!fence->places)
-        return place < high ? place : -1;
-    while (low < high) {
-        int middle = low + (high - low) / 2;
-        if (keel_fence_place_at(fence, middle) < place)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low < fence->count && keel_fence_place_at(fence, low) == place ? low : -1;
-}
-
 static struct keel_fence_packet *early_packets(const struct keel_fence *fence, size_t *count)
 {
     *count = fence->early.size / sizeof(struct keel_fence_packet);
@@ -68,13 +48,6 @@ void keel_fence_drop_data(struct keel_fence *fence)
     keel_blob_drop(fence->own);
     keel_blob_drop(fence->whole);
     fence->own = fence->whole = NULL;
-}
-
-/* The first tick may come at once, so it does not count. */
-void keel_fence_made_progress(struct keel_fence *fence)
-{
-    fence->pause = 1;
-    fence->ticks_to_ask = 2;
 }
 
 static void ask(struct keel_fence *fence)

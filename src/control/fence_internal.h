@@ -44,6 +44,18 @@ struct keel_fence_roll {
     struct keel_blob *verdict;
 };
 
+struct keel_fence_queue {
+    struct keel_bytes bytes;
+    size_t taken;
+};
+
+struct keel_fences {
+    uint32_t era;
+    int place;
+    struct keel_fence *all;
+    struct keel_fence_queue packets, ends;
+};
+
 struct keel_fence {
     struct keel_fence *next;
     struct keel_fences *owner;
@@ -65,18 +77,20 @@ struct keel_fence {
     struct keel_fence_roll roll;
 };
 
-/* fence.c. Both take a share of the blob. */
+/* fence_seats.c */
+int keel_fence_place_at(const struct keel_fence *fence, int seat);
+int keel_fence_seat_of(const struct keel_fence *fence, int place); /* or -1 */
+void keel_fence_made_progress(struct keel_fence *fence);
+
+/* Both take a share of the blob. */
 void keel_fence_post(struct keel_fence *fence, int place, enum keel_fence_type type, int step,
                      struct keel_blob *blob);
 void keel_fence_end(struct keel_fence *fence, struct keel_blob *whole, struct keel_blob *absent);
 
 /* fence_course.c */
-int keel_fence_place_at(const struct keel_fence *fence, int seat);
-int keel_fence_seat_of(const struct keel_fence *fence, int place); /* or -1 */
 void keel_fence_run(struct keel_fence *fence);
 void keel_fence_hear(struct keel_fence *fence, const struct keel_fence_packet *packet);
 void keel_fence_tick(struct keel_fence *fence);
-void keel_fence_made_progress(struct keel_fence *fence);
 void keel_fence_drop_data(struct keel_fence *fence);
 
 /* A link may deliver an empty blob as none. */

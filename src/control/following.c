@@ -2,24 +2,6 @@
  * duties come from the difference between the newest and what it has been told so far. */
 #include "control/internal.h"
 
-void keel_follow(struct keel_cluster *c, const struct keel_seat *leader, uint64_t term)
-{
-    c->leader = *leader;
-    c->term = term;
-    c->promised_to = leader->member;
-    c->leader_absence = KEEL_PRESENT;
-    c->leader_resigned = false;
-    c->campaign_at = 0;
-    c->canvasser.from = 0;
-    keel_pulse_hear(&c->leader_pulse);
-    keel_campaign_drop(c);
-    if (leader->member == keel_self(c)->member)
-        return;
-    keel_controller_drop(c);
-    c->stranded_ns = 0;
-    c->adrift = false;
-}
-
 static void tell(struct keel_cluster *c, enum keel_duty_kind kind)
 {
     const struct keel_view *view = keel_view_in(c->committed);

@@ -26,6 +26,20 @@ struct keel_outbox {
     int waited; /* ticks since the sending */
 };
 
+struct keel_campaign {
+    uint64_t term;
+    struct keel_blob *view; /* the newest that any voter has accepted */
+    bool agreed;            /* it is known to be committed */
+    struct keel_tally tally, possible,
+        conceivable; /* those who voted; who do not refuse; who are not replaced */
+    bool recount;
+    struct ballot {
+        uint64_t voter;
+        uint64_t absent; /* the member that `absence` is about */
+        enum keel_absence absence;
+    } ballots[];
+};
+
 struct keel_cluster {
     struct keel_cluster_options options;
     int64_t now_ns, tick_at_ns;
@@ -113,6 +127,9 @@ void keel_post(struct keel_cluster *c, const struct keel_seat *to, struct keel_p
 void keel_reply(struct keel_cluster *c, const struct keel_packet *to, struct keel_packet packet);
 void keel_refuse(struct keel_cluster *c, const struct keel_seat *whom, int status, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
+void keel_refuse_double(struct keel_cluster *c, const struct keel_seat *applicant,
+                        const struct keel_seat *holder);
+void keel_invite(struct keel_cluster *c, const struct keel_seat *whom);
 void keel_exit(struct keel_cluster *c, int status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 void keel_exit_quietly(struct keel_cluster *c, int status);
@@ -120,18 +137,20 @@ void keel_rejoin(struct keel_cluster *c);
 bool keel_queue_take(struct keel_queue *queue, struct keel_entry *entry);
 void keel_entry_drop(struct keel_entry *entry);
 
+/* roles.c */
+void keel_follow(struct keel_cluster *c, const struct keel_seat *leader, uint64_t term);
+void keel_election_on_resignation(struct keel_cluster *c);
+void keel_campaign_drop(struct keel_cluster *c);
+void keel_controller_drop(struct keel_cluster *c);
+
 /* joining.c */
 void keel_joining_begin(struct keel_cluster *c);
 void keel_joining_tick(struct keel_cluster *c);
 void keel_joining_on_packet(struct keel_cluster *c, const struct keel_packet *packet);
-void keel_refuse_double(struct keel_cluster *c, const struct keel_seat *applicant,
-                        const struct keel_seat *holder);
-void keel_invite(struct keel_cluster *c, const struct keel_seat *whom);
 void keel_founding_drop(struct keel_cluster *c);
 
 /* following.c */
 void keel_on_view(struct keel_cluster *c, const struct keel_packet *packet);
-void keel_follow(struct keel_cluster *c, const struct keel_seat *leader, uint64_t term);
 
 /* outbox.c */
 void keel_outbox_add(struct keel_cluster *c, struct keel_item report, const void *text, size_t size);
@@ -151,17 +170,14 @@ void keel_ask_leader(struct keel_cluster *c);
 void keel_go_adrift(struct keel_cluster *c, int lost, bool hopeless);
 
 /* election.c */
-void keel_election_on_resignation(struct keel_cluster *c);
 void keel_election_on_campaign(struct keel_cluster *c, const struct keel_packet *packet);
 void keel_election_on_vote(struct keel_cluster *c, const struct keel_packet *packet);
 void keel_election_on_absence(struct keel_cluster *c, int node, uint64_t member, enum keel_absence absence);
 void keel_election_advance(struct keel_cluster *c, bool ticked);
-void keel_campaign_drop(struct keel_cluster *c);
 
 /* controller.c. It begins from the accepted view, which may be known to be `agreed`, or else from the roster.
  */
 void keel_controller_begin(struct keel_cluster *c, bool agreed);
-void keel_controller_drop(struct keel_cluster *c);
 void keel_controller_on_packet(struct keel_cluster *c, const struct keel_packet *packet);
 void keel_controller_on_absence(struct keel_cluster *c, int node, uint64_t member, enum keel_absence absence);
 void keel_controller_on_join(struct keel_cluster *c, const struct keel_seat *applicant);

@@ -91,13 +91,6 @@ static void found_if_complete(struct keel_cluster *c)
         found(c);
 }
 
-void keel_refuse_double(struct keel_cluster *c, const struct keel_seat *applicant,
-                        const struct keel_seat *holder)
-{
-    keel_refuse(c, applicant, KEEL_EXIT_USAGE, "--node-rank %d is taken, by an agent on %s", applicant->node,
-                holder->host);
-}
-
 /* A second applicant for a node is taken for the first one's successor, unless that one applies again. */
 static void enrol(struct keel_cluster *c, const struct keel_application *application)
 {
@@ -182,13 +175,6 @@ void keel_joining_tick(struct keel_cluster *c)
                   keel_format_duration(waited, c->options.reach_ns));
     else
         apply_to(c, &(struct keel_seat){0});
-}
-
-void keel_invite(struct keel_cluster *c, const struct keel_seat *whom)
-{
-    struct keel_blob *leader = keel_blob_of(&c->leader, sizeof c->leader);
-    keel_post(c, whom, (struct keel_packet){.type = KEEL_PACKET_INVITE, .blob = leader});
-    keel_blob_drop(leader);
 }
 
 static void on_join(struct keel_cluster *c, const struct keel_packet *packet)

@@ -32,13 +32,21 @@ struct keel_recovery {
     struct member members[];
 };
 
-/* recovery.c */
+static inline bool keel_custody_can(const struct keel_course *course, enum keel_strategy strategy)
+{
+    return course->custody.abilities & keel_strategy_bit(strategy);
+}
+
+/* gathering.c */
 void keel_recovery_set_state(struct keel_recovery *r, int rank, enum member_state state);
 void keel_recovery_raise_epoch(struct keel_recovery *r, struct keel_actions *act);
 void keel_recovery_conclude(struct keel_recovery *r, enum keel_verdict verdict, int culprit,
                             struct keel_actions *act);
 void keel_recovery_restart_all(struct keel_recovery *r, enum keel_restart why, struct keel_actions *act);
 void keel_recovery_begin(struct keel_recovery *r, enum keel_strategy strategy, int64_t now_ns);
+void keel_recovery_be_patient(struct keel_recovery *r, int64_t from_ns);
+void keel_custody_dump(struct keel_recovery *r, struct keel_actions *act);
+void keel_custody_end(struct keel_recovery *r, enum keel_verdict verdict, struct keel_actions *act);
 
 /* Raise the epoch, and start the dead or, if that will not do, all ranks. */
 void keel_recovery_gather(struct keel_recovery *r, int dead, int64_t now_ns, struct keel_actions *act);
@@ -54,5 +62,3 @@ void keel_recovery_obey(struct keel_recovery *r, const struct keel_event *ev, st
 bool keel_custody_step(struct keel_recovery *r, const struct keel_event *ev, struct keel_actions *act);
 void keel_custody_set_timer(struct keel_recovery *r, int64_t now_ns);
 uint32_t keel_custody_offer(const struct keel_course *course);
-bool keel_custody_dumps_for(const struct keel_recovery *r, enum keel_verdict verdict);
-void keel_custody_dump(struct keel_recovery *r, struct keel_actions *act);

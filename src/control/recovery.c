@@ -1,4 +1,4 @@
-/* Faults, and the gathering that follows each. */
+/* The recovery's answers to faults, and to the ranks' reports. */
 #include "control/recovering.h"
 
 #include <stdlib.h>
@@ -8,7 +8,6 @@
 #include "base/settings.h"
 
 #define HOUR (3600 * KEEL_SECOND)
-#define DEFAULT_PATIENCE (1800 * KEEL_SECOND)
 /* How long the others get to show that the job protects state, when a rank is killed before any has. */
 #define TIME_TO_DECLARE (2 * KEEL_SECOND)
 /* No hour has room for more recoveries. */
@@ -17,13 +16,6 @@
 int64_t keel_policy_restart_limit(struct keel_policy policy)
 {
     return policy.max_restarts == KEEL_AUTO ? KEEL_DEFAULT_RESTARTS : policy.max_restarts;
-}
-
-int64_t keel_policy_patience_ns(struct keel_policy policy, const struct keel_course *course)
-{
-    if (policy.stuck_after_ns != KEEL_AUTO)
-        return policy.stuck_after_ns;
-    return course->job_timeout_ns > 0 ? course->job_timeout_ns : DEFAULT_PATIENCE;
 }
 
 bool keel_resume_keeps(struct keel_resume from, uint64_t generation, uint32_t written_in)
@@ -111,12 +103,6 @@ bool keel_recovery_was_wedged(const struct keel_recovery *r, int rank)
     return r->members[rank].wedged;
 }
 
-void keel_recovery_set_state(struct keel_recovery *r, int rank, enum member_state state)
-{
-    r->in_state[r->members[rank].state]--;
-    r->in_state[r->members[rank].state = state]++;
-}
-
 static int find_member(const struct keel_recovery *r, enum member_state state)
 {
     for (int rank = 0; r->in_state[state] && rank < r->ranks; rank++)
@@ -130,70 +116,6 @@ static bool all_members(const struct keel_recovery *r, enum member_state state)
     return r->in_state[state] == r->ranks;
 }
 
-void keel_recovery_conclude(struct keel_recovery *r, enum keel_verdict verdict, int culprit,
-                            struct keel_actions *act)
-{
-    act->verdict = verdict;
-    act->culprit = culprit;
-    if (keel_custody_dumps_for(r, verdict)) {
-        keel_custody_dump(r, act);
-        return;
-    }
-    r->phase = OVER;
-    r->wake_at_ns = KEEL_NEVER;
-    r->course.offer = 0;
-}
-
-void keel_recovery_raise_epoch(struct keel_recovery *r, struct keel_actions *act)
-{
-    r->phase = GATHERING;
-    r->course.offer = 0;
-    r->course.halted = false;
-    act->epoch = ++r->course.epoch;
-}
-
-void keel_recovery_restart_all(struct keel_recovery *r, enum keel_restart why, struct keel_actions *act)
-{
-    if (r->course.custody.kept) {
-        keel_custody_dump(r, act);
-        return;
-    }
-    for (int rank = 0; rank < r->ranks; rank++) {
-        keel_recovery_set_state(r, rank, STARTING);
-        r->members[rank].renewed = true;
-    }
-    r->course.starts++;
-    r->course.restarted = r->course.recovering;
-    r->course.together = false;
-    r->course.replaceable = true;
-    r->wake_at_ns = KEEL_NEVER;
-    act->restart = why;
-    if (r->course.strategy == KEEL_STRATEGY_RETRY)
-        r->course.strategy = KEEL_STRATEGY_RECOVER;
-    keel_recovery_raise_epoch(r, act);
-}
-
-static void be_patient(struct keel_recovery *r, int64_t from_ns)
-{
-    r->wake_at_ns =
-        from_ns + KEEL_LESSER(keel_policy_patience_ns(r->policy, &r->course), KEEL_NEVER - from_ns);
-}
-
-static void replace_dead(struct keel_recovery *r, int dead, int64_t now_ns, struct keel_actions *act)
-{
-    for (int rank = 0; rank < r->ranks; rank++) {
-        if (r->members[rank].state == PARKED)
-            keel_recovery_set_state(r, rank, LOOPING);
-        if (r->members[rank].state == DEAD) {
-            keel_recovery_set_state(r, rank, STARTING);
-            r->members[rank].renewed = true;
-        }
-    }
-    be_patient(r, now_ns);
-    act->replace = dead;
-    keel_recovery_raise_epoch(r, act);
-}
-
 static bool spend_restart(struct keel_recovery *r, int64_t now_ns)
 {
     if (r->history_size == 0)
@@ -204,27 +126,6 @@ static bool spend_restart(struct keel_recovery *r, int64_t now_ns)
     *oldest = now_ns;
     r->recoveries++;
     return true;
-}
-
-/* A recovery keeps the name of its first strategy, unless that is a retry and proves too little. */
-void keel_recovery_begin(struct keel_recovery *r, enum keel_strategy strategy, int64_t now_ns)
-{
-    if (!r->course.recovering)
-        r->fault_ns = now_ns;
-    if (!r->course.recovering || r->course.strategy <= KEEL_STRATEGY_RETRY ||
-        strategy > KEEL_STRATEGY_RECOVER)
-        r->course.strategy = strategy;
-    r->course.recovering = true;
-}
-
-void keel_recovery_gather(struct keel_recovery *r, int dead, int64_t now_ns, struct keel_actions *act)
-{
-    if (!r->course.together || r->in_state[LEFT] || r->in_state[EXITED])
-        keel_recovery_restart_all(r, KEEL_RESTART_OUTSIDE_LOOP, act);
-    else if (!r->course.replaceable)
-        keel_recovery_restart_all(r, KEEL_RESTART_IRREPLACEABLE, act);
-    else
-        replace_dead(r, dead, now_ns, act);
 }
 
 static void recover(struct keel_recovery *r, int dead, int64_t now_ns, struct keel_actions *act)
@@ -448,7 +349,7 @@ static void on_timer(struct keel_recovery *r, const struct keel_event *ev, struc
         r->course.strategy = KEEL_STRATEGY_DUMP;
         keel_recovery_conclude(r, KEEL_NO_CHOICE, -1, act);
     } else if (ev->now_ns - keel_policy_patience_ns(r->policy, &r->course) < ev->busy_until_ns) {
-        be_patient(r, KEEL_LESSER(ev->now_ns, ev->busy_until_ns));
+        keel_recovery_be_patient(r, KEEL_LESSER(ev->now_ns, ev->busy_until_ns));
     } else if (r->in_state[LOOPING]) {
         for (int rank = 0; rank < r->ranks; rank++)
             r->members[rank].wedged = r->members[rank].state == LOOPING;
@@ -545,7 +446,7 @@ int64_t keel_recovery_take_over(struct keel_recovery *r, const struct keel_cours
     } else if (course->resumed_epoch == course->epoch) {
         r->phase = RUNNING;
     } else if (course->together) {
-        be_patient(r, now_ns);
+        keel_recovery_be_patient(r, now_ns);
         keel_custody_set_timer(r, now_ns);
     }
     return r->wake_at_ns;

@@ -66,7 +66,11 @@ static void finish(struct keel_cluster *c, enum keel_save_outcome outcome, const
 {
     struct keel_save_result result = announce_result(c, outcome, report);
     begin_round(c, KEEL_SAVING_IDLE);
-    keel_steering_on_saved(c, result);
+    struct keel_ending *ending = &c->controller->draft.head.ending;
+    if (result.why == KEEL_SAVE_RESIZE)
+        c->controller->on_saved_to_resize(c, result.outcome);
+    else if (result.why >= KEEL_SAVE_STOP)
+        ending->status = KEEL_GREATER(ending->status, result.resumable ? KEEL_EXIT_SAVED : KEEL_EXIT_FAILED);
 }
 
 static void survey(struct keel_cluster *c)

@@ -20,7 +20,8 @@ struct keel_poll {
     int waiting;
 };
 
-/* Ends in keel_steering_on_saved, perhaps at once, unless a save for a later reason takes its place. */
+/* It may end at once, or a save for a later reason may take its place. Its end sets the job's status, or goes
+ * to on_saved_to_resize. */
 void keel_saving_begin(struct keel_cluster *c, enum keel_save_reason why);
 
 /* All ranks are about to start with no snapshot: have the newest checkpoint loaded, if there may be one. */

@@ -53,15 +53,6 @@ static void end(struct keel_cluster *c, int status, int signal, enum keel_save_r
     keel_saving_on_end(c, save);
 }
 
-void keel_steering_on_saved(struct keel_cluster *c, struct keel_save_result result)
-{
-    struct keel_ending *ending = &c->controller->draft.head.ending;
-    if (result.why == KEEL_SAVE_RESIZE)
-        keel_errands_on_saved(c, result.outcome);
-    else if (result.why >= KEEL_SAVE_STOP)
-        ending->status = KEEL_GREATER(ending->status, result.resumable ? KEEL_EXIT_SAVED : KEEL_EXIT_FAILED);
-}
-
 static void on_done(struct keel_controller *k, int node, int status)
 {
     struct keel_ending *ending = &k->draft.head.ending;
@@ -71,20 +62,6 @@ static void on_done(struct keel_controller *k, int node, int status)
     ending->status = KEEL_GREATER(ending->status, status);
     if (--k->undone == 0)
         ending->over = k->draft.changed = true;
-}
-
-bool keel_steering_is_spare(const struct keel_controller *k, int node)
-{
-    const struct keel_seat *seat = keel_draft_seat(&k->draft, node);
-    return seat->member && seat->place == KEEL_NO_PLACE && !seat->retired && !k->peers[node].absence;
-}
-
-int keel_steering_find_spare(const struct keel_controller *k)
-{
-    for (int node = k->draft.roster->nodes - 1; node >= 0; node--)
-        if (keel_steering_is_spare(k, node))
-            return node;
-    return -1;
 }
 
 static bool is_wanted(const struct keel_controller *k, int place)
@@ -187,6 +164,15 @@ void keel_steering_feed(struct keel_cluster *c, struct keel_event event, const s
     else if (report)
         echo(k, report, act.blame || act.restart);
     carry_out(c, &event, &act);
+}
+
+bool keel_steering_try(struct keel_cluster *c, enum keel_strategy strategy)
+{
+    if (!c->options.policy.elastic || c->controller->cannot_save || keel_course_of(c)->custody.kept ||
+        keel_errands_check(c, strategy, -1) != KEEL_OBEYED)
+        return false;
+    keel_steering_feed(c, (struct keel_event){.type = KEEL_EV_ORDER, .strategy = strategy}, NULL);
+    return keel_course_of(c)->errand == strategy;
 }
 
 /* The node's ranks are gone, whether or not it stays a member. */
@@ -328,7 +314,6 @@ void keel_steering_on_report(struct keel_cluster *c, int node, const struct keel
     default:
         break;
     }
-    keel_errands_advance(c);
 }
 
 void keel_steering_on_time(struct keel_cluster *c)
@@ -348,13 +333,12 @@ void keel_steering_tick(struct keel_cluster *c)
 {
     struct keel_controller *k = c->controller;
     const struct keel_course *course = keel_recovery_course(k->recovery);
-    keel_errands_advance(c);
     if (!k->draft.head.vacancies || k->draft.head.ending.begun)
         return;
     c->held_up_ns = c->now_ns;
     if (!keel_course_wants_ranks(course) || course->cleared ||
         (k->vacant_ns += c->options.tick_ns) < c->options.replace_ns ||
-        keel_errands_try(c, KEEL_STRATEGY_DOWNGRADE))
+        keel_steering_try(c, KEEL_STRATEGY_DOWNGRADE))
         return;
     int place = 0;
     while (place < k->draft.roster->places && !is_wanted(k, place))

@@ -17,6 +17,16 @@ struct axis {
     long long low, high;
 };
 
+void keel_print_escaped(const char *text, FILE *out)
+{
+    for (; *text; text++) {
+        if (strchr("<>&\"'", *text))
+            fprintf(out, "&#%d;", *text);
+        else
+            fputc(*text, out);
+    }
+}
+
 static long long waited_ms(const json_t *mark)
 {
     return strcmp(keel_text_at(mark, "kind"), "wait") == 0

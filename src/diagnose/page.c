@@ -28,16 +28,6 @@ static const char head[] =
     ".last{fill:var(--last)} .edge{fill:none;stroke:var(--soft);stroke-width:1.5}\n"
     ".inferred{stroke-dasharray:5 4} svg .inside{fill:var(--paper);font-weight:600}\n</style>\n";
 
-void keel_print_escaped(const char *text, FILE *out)
-{
-    for (; *text; text++) {
-        if (strchr("<>&\"'", *text))
-            fprintf(out, "&#%d;", *text);
-        else
-            fputc(*text, out);
-    }
-}
-
 static void print_between(const char *before, const char *text, const char *after, FILE *out)
 {
     fputs(before, out);

@@ -445,11 +445,3 @@ void keel_reach_verdict(struct keel_case *c, struct keel_verdict *verdict)
     if (!ask_gradients(c, verdict) && slow)
         blame_slow(c, verdict, slow);
 }
-
-void keel_verdict_free(struct keel_verdict *verdict)
-{
-    free(verdict->chain.at);
-    free(verdict->culprits.at);
-    free(verdict->hosts.at);
-    free(verdict->waits.at);
-}

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <jansson.h>
+#include <stdlib.h>
 
 #include "diagnose/case.h"
 
@@ -18,7 +19,14 @@ struct keel_verdict {
 };
 
 void keel_reach_verdict(struct keel_case *c, struct keel_verdict *verdict);
-void keel_verdict_free(struct keel_verdict *verdict);
+
+static inline void keel_verdict_free(struct keel_verdict *verdict)
+{
+    free(verdict->chain.at);
+    free(verdict->culprits.at);
+    free(verdict->hosts.at);
+    free(verdict->waits.at);
+}
 
 /* Make a clue the root cause; what was the root becomes its effect. */
 void keel_verdict_root(const struct keel_case *c, struct keel_verdict *verdict, const struct keel_clue *clue);

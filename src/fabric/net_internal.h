@@ -164,6 +164,12 @@ struct keel_net {
     struct fi_cq_msg_entry entries[];
 };
 
+static inline size_t keel_packet_size(const struct keel_packet *packet)
+{
+    bool carries = packet->kind != KEEL_PACKET_OFFER && packet->kind != KEEL_PACKET_GRANT;
+    return sizeof *packet + (carries ? packet->size : 0);
+}
+
 #define keel_net_say(net, level, ...)                                                                        \
     ((int)(level) <= (net)->log_level ? keel_net_print(level, __VA_ARGS__) : (void)0)
 void keel_net_print(enum keel_net_level level, const char *format, ...) __attribute__((format(printf, 2, 3)));
@@ -173,7 +179,8 @@ int keel_endpoint_open(struct keel_net *net, uint32_t epoch, struct keel_error *
 void keel_endpoint_close(struct keel_net *net);
 /* Whether all that happens from now on will show on wait_fd. It may end transfers. */
 bool keel_endpoint_may_sleep(struct keel_net *net);
-/* Returns 0 or libfabric's negative code. */
+
+/* net_registry.c. The first returns 0 or libfabric's negative code. */
 int keel_endpoint_register(struct keel_net *net, void *memory, size_t size, uint64_t access,
                            struct fid_mr **region);
 /* NULL if there is no such peer, or it cannot be reached. */
@@ -190,8 +197,14 @@ void keel_errand_split(struct keel_net *net, struct keel_errand *errand, const s
 /* Count `size` more bytes as done, which may end the transfer. */
 void keel_errand_advance(struct keel_net *net, struct keel_errand *errand, size_t size, bool failed);
 void keel_errand_end(struct keel_net *net, struct keel_errand *errand, int status);
-/* Returns whether anything has completed. */
-bool keel_net_poll(struct keel_net *net);
+/* `cause` is 0 or libfabric's positive code. */
+void keel_net_op_finish(struct keel_net *net, struct keel_net_op *op, int cause);
+void keel_packet_submit(struct keel_net *net, struct keel_net_op *op, struct keel_packet packet);
+/* Only a message has an errand that ends with its packet. */
+void keel_packet_send(struct keel_net *net, struct keel_peer *peer, struct keel_packet packet,
+                      const void *bytes, struct keel_errand *errand);
+void keel_piece_grant(struct keel_net *net, const struct keel_net_op *piece);
+void keel_net_retry_due(struct keel_net *net);
 /* When a backlog is next due, or KEEL_NEVER. */
 int64_t keel_net_next_retry(const struct keel_net *net);
 
@@ -201,7 +214,9 @@ struct keel_arrival *keel_peer_find_unexpected(const struct keel_peer *peer, uin
 void keel_errand_receive(struct keel_net *net, struct keel_errand *errand);
 void keel_errand_call(struct keel_net *net, struct keel_errand *errand, struct keel_net_request request);
 void keel_packet_take(struct keel_net *net, const struct keel_packet *packet, size_t size);
-void keel_piece_grant(struct keel_net *net, const struct keel_net_op *piece);
+
+/* net_poll.c. Returns whether anything has completed. */
+bool keel_net_poll(struct keel_net *net);
 
 /* net_atomics.c */
 ssize_t keel_net_post_atomic(struct keel_net *net, struct keel_net_op *op, void *descriptor);

@@ -11,43 +11,6 @@
  */
 #define ALLOWANCE (4 * KEEL_MIB)
 
-static size_t size_of(const struct keel_packet *packet)
-{
-    bool carries = packet->kind != KEEL_PACKET_OFFER && packet->kind != KEEL_PACKET_GRANT;
-    return sizeof *packet + (carries ? packet->size : 0);
-}
-
-static void submit_packet(struct keel_net *net, struct keel_net_op *op, struct keel_packet packet)
-{
-    packet.epoch = net->end.epoch;
-    packet.from = net->end.self;
-    packet.number = op->peer->packets_out++;
-    packet.consumed = op->peer->consumed;
-    op->packet = packet;
-    op->size = size_of(&packet) - sizeof packet;
-    keel_net_op_submit(net, op);
-}
-
-/* Only a message has an errand that ends with its packet. */
-static void send_packet(struct keel_net *net, struct keel_peer *peer, struct keel_packet packet,
-                        const void *bytes, struct keel_errand *errand)
-{
-    bool copies = net->copies && bytes && packet.size > 0;
-    struct keel_net_op *op =
-        copies ? keel_net_op_new_filled(net, peer) : keel_net_op_new(net, KEEL_NET_PACKET_OUT, peer);
-    if (!op) {
-        peer->broken = true;
-        if (errand)
-            keel_errand_end(net, errand, KEEL_EPEER);
-        return;
-    }
-    op->errand = errand;
-    op->data = (char *)bytes;
-    if (copies)
-        memcpy(op + 1, bytes, packet.size);
-    submit_packet(net, op, packet);
-}
-
 void keel_errand_send(struct keel_net *net, struct keel_errand *errand)
 {
     struct keel_peer *peer = errand->peer;
@@ -55,24 +18,14 @@ void keel_errand_send(struct keel_net *net, struct keel_errand *errand)
     if (peer->broken) {
         keel_errand_end(net, errand, KEEL_EPEER);
     } else if (errand->size <= net->eager_size && peer->spent - peer->refunded < ALLOWANCE) {
-        peer->spent += size_of(&packet);
-        send_packet(net, peer, packet, errand->data, errand);
+        peer->spent += keel_packet_size(&packet);
+        keel_packet_send(net, peer, packet, errand->data, errand);
     } else {
         packet.kind = KEEL_PACKET_OFFER;
         errand->offer = peer->packets_out;
         TAILQ_INSERT_TAIL(&peer->offers, errand, waiting);
-        send_packet(net, peer, packet, NULL, NULL);
+        keel_packet_send(net, peer, packet, NULL, NULL);
     }
-}
-
-void keel_piece_grant(struct keel_net *net, const struct keel_net_op *piece)
-{
-    const struct keel_errand *errand = piece->errand;
-    struct keel_packet packet = {.kind = KEEL_PACKET_GRANT,
-                                 .tag = piece->tag,
-                                 .size = piece->size,
-                                 .grant = {errand->offer, piece->address, errand->size}};
-    send_packet(net, piece->peer, packet, NULL, NULL);
 }
 
 static void take_grant(struct keel_net *net, struct keel_peer *peer, const struct keel_packet *packet)
@@ -115,7 +68,7 @@ static void send_in_two_parts(struct keel_net *net, struct keel_peer *peer, stru
     else
         op->filled = request.head_size;
     op->data = (char *)request.tail;
-    submit_packet(net, op, packet);
+    keel_packet_submit(net, op, packet);
 }
 
 /* The answer shows that the request has left, so its packet needs no errand. */
@@ -128,7 +81,7 @@ void keel_errand_call(struct keel_net *net, struct keel_errand *errand, struct k
     if (request.tail_size > 0)
         send_in_two_parts(net, peer, packet, request);
     else
-        send_packet(net, peer, packet, request.head, NULL);
+        keel_packet_send(net, peer, packet, request.head, NULL);
 }
 
 static void take_call(struct keel_net *net, struct keel_peer *peer, const struct keel_packet *call)
@@ -142,8 +95,8 @@ static void take_call(struct keel_net *net, struct keel_peer *peer, const struct
     size_t size = net->server ? net->server(net->server_context, call + 1, call->size, op + 1) : 0;
     keel_net_say(net, KEEL_NET_TRACE, "served a call of %zu bytes from peer %d", (size_t)call->size,
                  peer->index);
-    submit_packet(net, op,
-                  (struct keel_packet){.kind = KEEL_PACKET_ANSWER, .tag = call->number, .size = size});
+    keel_packet_submit(net, op,
+                       (struct keel_packet){.kind = KEEL_PACKET_ANSWER, .tag = call->number, .size = size});
 }
 
 /* Calls are answered in their order. */
@@ -167,7 +120,7 @@ static void match(struct keel_net *net, struct keel_errand *errand, const struct
     errand->size = KEEL_LESSER(errand->size, packet->size);
     errand->offer = packet->number;
     if (packet->kind == KEEL_PACKET_MESSAGE) {
-        errand->peer->consumed += size_of(packet);
+        errand->peer->consumed += keel_packet_size(packet);
         if (errand->size > 0)
             memcpy(errand->data, packet + 1, errand->size);
     } else if (errand->size > 0) {
@@ -203,9 +156,9 @@ void keel_errand_receive(struct keel_net *net, struct keel_errand *errand)
 
 static struct keel_arrival *keep(struct keel_net *net, const struct keel_packet *packet)
 {
-    struct keel_arrival *arrival = malloc(offsetof(struct keel_arrival, packet) + size_of(packet));
+    struct keel_arrival *arrival = malloc(offsetof(struct keel_arrival, packet) + keel_packet_size(packet));
     if (arrival)
-        memcpy((char *)arrival + offsetof(struct keel_arrival, packet), packet, size_of(packet));
+        memcpy((char *)arrival + offsetof(struct keel_arrival, packet), packet, keel_packet_size(packet));
     else
         keel_net_say(net, KEEL_NET_ERROR, "no memory for a message from peer %d", packet->from);
     return arrival;
@@ -263,7 +216,7 @@ static void take_early(struct keel_net *net, struct keel_peer *peer)
 void keel_packet_take(struct keel_net *net, const struct keel_packet *packet, size_t size)
 {
     bool valid = size >= sizeof *packet && packet->epoch == net->end.epoch &&
-                 packet->kind <= KEEL_PACKET_ANSWER && size == size_of(packet);
+                 packet->kind <= KEEL_PACKET_ANSWER && size == keel_packet_size(packet);
     struct keel_peer *peer = valid ? keel_endpoint_peer(net, packet->from) : NULL;
     if (!peer) {
         keel_net_say(net, KEEL_NET_WARNING, "refused a packet that is not of epoch %u", net->end.epoch);

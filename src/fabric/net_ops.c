@@ -1,4 +1,4 @@
-/* Operations: posting them, holding them back while the provider has no room, and their completions. */
+/* Operations: posting them, and holding them back while the provider has no room. */
 #include "fabric/net_internal.h"
 
 #include <rdma/fi_rma.h>
@@ -78,8 +78,7 @@ void keel_errand_advance(struct keel_net *net, struct keel_errand *errand, size_
         keel_errand_end(net, errand, errand->outcome);
 }
 
-/* `cause` is 0 or libfabric's positive code. */
-static void finish(struct keel_net *net, struct keel_net_op *op, int cause)
+void keel_net_op_finish(struct keel_net *net, struct keel_net_op *op, int cause)
 {
     if (cause != 0)
         keel_net_say(net, KEEL_NET_WARNING, "%s has failed with peer %d: %s", kind_names[op->kind],
@@ -160,7 +159,7 @@ static bool try_post(struct keel_net *net, struct keel_net_op *op)
     if (rc == -FI_EAGAIN)
         return false;
     if (rc != 0)
-        finish(net, op, (int)-rc);
+        keel_net_op_finish(net, op, (int)-rc);
     else if (op->kind == KEEL_NET_PIECE_IN)
         keel_piece_grant(net, op);
     return true;
@@ -183,6 +182,46 @@ void keel_net_op_submit(struct keel_net *net, struct keel_net_op *op)
         TAILQ_INSERT_HEAD(&backlog->ops, op, queued);
     else
         TAILQ_INSERT_TAIL(&backlog->ops, op, queued);
+}
+
+void keel_packet_submit(struct keel_net *net, struct keel_net_op *op, struct keel_packet packet)
+{
+    packet.epoch = net->end.epoch;
+    packet.from = net->end.self;
+    packet.number = op->peer->packets_out++;
+    packet.consumed = op->peer->consumed;
+    op->packet = packet;
+    op->size = keel_packet_size(&packet) - sizeof packet;
+    keel_net_op_submit(net, op);
+}
+
+void keel_packet_send(struct keel_net *net, struct keel_peer *peer, struct keel_packet packet,
+                      const void *bytes, struct keel_errand *errand)
+{
+    bool copies = net->copies && bytes && packet.size > 0;
+    struct keel_net_op *op =
+        copies ? keel_net_op_new_filled(net, peer) : keel_net_op_new(net, KEEL_NET_PACKET_OUT, peer);
+    if (!op) {
+        peer->broken = true;
+        if (errand)
+            keel_errand_end(net, errand, KEEL_EPEER);
+        return;
+    }
+    op->errand = errand;
+    op->data = (char *)bytes;
+    if (copies)
+        memcpy(op + 1, bytes, packet.size);
+    keel_packet_submit(net, op, packet);
+}
+
+void keel_piece_grant(struct keel_net *net, const struct keel_net_op *piece)
+{
+    const struct keel_errand *errand = piece->errand;
+    struct keel_packet packet = {.kind = KEEL_PACKET_GRANT,
+                                 .tag = piece->tag,
+                                 .size = piece->size,
+                                 .grant = {errand->offer, piece->address, errand->size}};
+    keel_packet_send(net, piece->peer, packet, NULL, NULL);
 }
 
 void keel_errand_split(struct keel_net *net, struct keel_errand *errand, const struct keel_net_op *model)
@@ -219,7 +258,7 @@ static void retry(struct keel_net *net, struct keel_backlog *backlog, int64_t no
     LIST_REMOVE(backlog, stalled);
 }
 
-static void retry_due(struct keel_net *net)
+void keel_net_retry_due(struct keel_net *net)
 {
     int64_t now = keel_now();
     for (struct keel_backlog *next, *backlog = LIST_FIRST(&net->end.stalled); backlog; backlog = next) {
@@ -235,41 +274,6 @@ int64_t keel_net_next_retry(const struct keel_net *net)
     for (struct keel_backlog *it = LIST_FIRST(&net->end.stalled); it; it = LIST_NEXT(it, stalled))
         first = KEEL_LESSER(first, it->retry_at);
     return first;
-}
-
-static void complete(struct keel_net *net, struct keel_net_op *op, size_t size, int cause)
-{
-    net->completions++;
-    if (!op) /* an error of the provider's own */
-        return;
-    /* There is room again. */
-    net->end.receives.retry_at = 0;
-    bool is_buffer = op->kind == KEEL_NET_PACKET_IN;
-    if (!is_buffer && cause == 0)
-        op->peer->backlog.retry_at = 0;
-    if (is_buffer && cause == 0)
-        keel_packet_take(net, &op->packet, size);
-    finish(net, op, cause);
-    if (is_buffer)
-        keel_net_op_submit(net, op);
-}
-
-bool keel_net_poll(struct keel_net *net)
-{
-    if (!net->end.peers)
-        return false;
-    ssize_t count = fi_cq_read(net->end.cq, net->entries, net->batch);
-    for (ssize_t i = 0; i < count; i++)
-        complete(net, net->entries[i].op_context, net->entries[i].len, 0);
-    struct fi_cq_err_entry failure;
-    if (count == -FI_EAVAIL) {
-        memset(&failure, 0, sizeof failure);
-        if ((count = fi_cq_readerr(net->end.cq, &failure, 0)) == 1)
-            complete(net, failure.op_context, 0, failure.err ? abs(failure.err) : FI_EOTHER);
-    }
-    if (!LIST_EMPTY(&net->end.stalled))
-        retry_due(net);
-    return count > 0;
 }
 
 bool keel_net_has_failed(const struct keel_net *net)

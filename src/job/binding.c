@@ -1,7 +1,6 @@
 #include "job/binding.h"
 
 #include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -70,12 +69,6 @@ void keel_binding_set_timeout(struct keel_job *job, int64_t timeout_ns)
     struct keel_message notice = keel_message_of(KEEL_MSG_TIMEOUT, 0);
     notice.header.timeout_ns = timeout_ns;
     keel_client_tell(job->client, &notice);
-}
-
-void keel_binding_set_section(struct keel_job *job, const char *name, int64_t until_ns)
-{
-    snprintf(job->page->section, sizeof job->page->section, "%s", name);
-    job->page->busy_until_ns = until_ns;
 }
 
 void keel_binding_use_faulthandler(struct keel_job *job, int signal, int fd)

@@ -3,6 +3,16 @@
 #include "base/error.h"
 #include "job/job.h"
 
+int keel_job_result(struct keel_job *job, int rc, struct keel_error *err)
+{
+    if (rc == KEEL_EENDED)
+        keel_callbacks_await_last(job);
+    if (rc != KEEL_EPEER || (job->loop.state != KEEL_LOOP_BEFORE && job->loop.state != KEEL_LOOP_AFTER))
+        return rc;
+    keel_job_tell(job, KEEL_MSG_LEFT, NULL);
+    return keel_job_await_end(job, err);
+}
+
 static int start(struct keel_group *group, struct keel_op *op, struct keel_request **request,
                  struct keel_error *err)
 {

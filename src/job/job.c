@@ -8,7 +8,6 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/memfd.h"
 #include "job/binding.h"
@@ -263,15 +262,6 @@ bool keel_is_replacement(const struct keel_job *job)
     return job->replacement;
 }
 
-void keel_section(struct keel_job *job, const char *name, int timeout_ms)
-{
-    if (!name)
-        keel_binding_set_section(job, "", keel_now());
-    else
-        keel_binding_set_section(job, *name ? name : "unnamed",
-                                 timeout_ms > 0 ? keel_now() + timeout_ms * KEEL_MS : KEEL_NEVER);
-}
-
 static int create_counted(struct keel_job *job, const int *ranks, int size, struct keel_group **group,
                           struct keel_error *err)
 {
@@ -307,50 +297,4 @@ int keel_group_create(struct keel_job *job, const int *ranks, int size, struct k
     else
         keel_group_destroy(group);
     return keel_job_result(job, rc, err);
-}
-
-void keel_job_tell(struct keel_job *job, enum keel_message_type type, const char *text)
-{
-    struct keel_message notice = keel_message_of(type, job->epoch);
-    notice.payload = (void *)text;
-    notice.size = text ? strlen(text) : 0;
-    keel_client_tell(job->client, &notice);
-}
-
-void keel_job_enter(struct keel_job *job, uint32_t epoch)
-{
-    job->epoch = epoch;
-    keel_engine_enter(job->engine, epoch);
-    keel_rma_enter(job->rma, epoch);
-}
-
-static bool never(void *context)
-{
-    (void)context;
-    return false;
-}
-
-int keel_job_await_next_epoch(struct keel_job *job, struct keel_error *err)
-{
-    return keel_engine_await(job->engine, KEEL_WAIT_NONE, never, NULL, KEEL_NEVER, err);
-}
-
-int keel_job_await_end(struct keel_job *job, struct keel_error *err)
-{
-    int rc;
-    do {
-        keel_engine_enter(job->engine, job->board->epoch);
-        rc = keel_job_await_next_epoch(job, err);
-    } while (rc == KEEL_EPEER);
-    return rc;
-}
-
-int keel_job_result(struct keel_job *job, int rc, struct keel_error *err)
-{
-    if (rc == KEEL_EENDED)
-        keel_callbacks_await_last(job);
-    if (rc != KEEL_EPEER || (job->loop.state != KEEL_LOOP_BEFORE && job->loop.state != KEEL_LOOP_AFTER))
-        return rc;
-    keel_job_tell(job, KEEL_MSG_LEFT, NULL);
-    return keel_job_await_end(job, err);
 }

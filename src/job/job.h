@@ -80,18 +80,18 @@ struct keel_job {
 /* The process's job, which it joins first if need be, with no network. */
 int keel_job_join_quietly(int rank, int world, struct keel_job **job, struct keel_error *err);
 
+/* standing.c */
 void keel_job_tell(struct keel_job *job, enum keel_message_type type, const char *text);
-
+void keel_job_enter(struct keel_job *job, uint32_t epoch);
 int keel_job_await_next_epoch(struct keel_job *job, struct keel_error *err); /* always fails */
 
 /* Wait for the agent, which has been told why, to kill this process. Returns only if the job is ending. */
 int keel_job_await_end(struct keel_job *job, struct keel_error *err);
 
+/* communicate.c */
 /* Pass on an operation's result. Outside the loop there is no going back to a snapshot, so a fault
  * there waits for all ranks to be started again. */
 int keel_job_result(struct keel_job *job, int rc, struct keel_error *err);
-
-void keel_job_enter(struct keel_job *job, uint32_t epoch);
 
 /* regions.c */
 /* Sets loop.saved. */

@@ -87,19 +87,10 @@ static void start_lookup(struct keel_link *link, const char *host, int port)
         event_add(link->readable, NULL);
 }
 
-struct keel_link *keel_link_dial(struct keel_links *links, const char *host, int port)
+void keel_dial_start(struct keel_link *link, const char *host, int port)
 {
-    struct keel_dial *dial = calloc(1, sizeof *dial);
-    struct keel_link *link = dial ? keel_link_create(links) : NULL;
-    if (!link) {
-        free(dial);
-        return NULL;
-    }
-    link->dial = dial;
-    link->owned = true;
-    if (keel_lookup_numeric(host, port, &dial->found))
+    if (keel_lookup_numeric(host, port, &link->dial->found))
         try_next_address(link);
     else
         start_lookup(link, host, port);
-    return link;
 }

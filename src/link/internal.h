@@ -77,18 +77,13 @@ struct keel_links {
     long lines_withheld;
 };
 
-/* ---- links.c ---- */
+/* ---- stages.c ---- */
 
 void keel_link_timer_set(struct event *timer, int64_t ns);
 
 /* A warning that strangers can cause, so only so many a second are written. */
 void keel_links_complain(struct keel_links *links, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
-
-/* ---- link.c ---- */
-
-struct keel_link *keel_link_create(struct keel_links *links);
-void keel_link_free(struct keel_link *link);
 
 /* Take over fd, or -1, in place of the last one. */
 void keel_link_attach(struct keel_link *link, int fd);
@@ -98,6 +93,15 @@ void keel_link_enter(struct keel_link *link, enum keel_link_stage stage);
 
 void keel_link_finish(struct keel_link *link, enum keel_link_end end, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
+
+void keel_link_await_tick(struct keel_link *link);
+void keel_link_hang_up(struct keel_link *link);
+void keel_caller_release(struct keel_link *link);
+
+/* ---- link.c ---- */
+
+struct keel_link *keel_link_create(struct keel_links *links);
+void keel_link_free(struct keel_link *link);
 
 /* ---- stream.c ---- */
 
@@ -113,6 +117,7 @@ void keel_stream_write(struct keel_link *link);
 
 /* ---- dial.c ---- */
 
+void keel_dial_start(struct keel_link *link, const char *host, int port);
 void keel_dial_on_answer(struct keel_link *link);
 void keel_dial_on_connected(struct keel_link *link);
 void keel_dial_on_failure(struct keel_link *link, int cause);
@@ -120,7 +125,6 @@ void keel_dial_on_failure(struct keel_link *link, int cause);
 /* ---- listen.c ---- */
 
 void keel_listeners_close(struct keel_links *links);
-void keel_caller_release(struct keel_link *link);
 
 /* ---- address.c ---- */
 

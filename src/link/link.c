@@ -1,11 +1,8 @@
-/* One link's life: its events, its patience and its end. */
+/* One link as its owner sees it, and its events. */
 #include "link/internal.h"
 
 #include <errno.h>
-#include <stdarg.h>
-#include <string.h>
 
-#include "base/memfd.h"
 #include "base/text.h"
 
 static void on_ready(evutil_socket_t fd, short what, void *context)
@@ -48,11 +45,6 @@ static void report_end(struct keel_link *link)
     release(link);
 }
 
-static void await_tick(struct keel_link *link)
-{
-    keel_link_timer_set(link->timer, link->links->patience_ns / KEEL_PATIENCE_TICKS);
-}
-
 static void on_timer(evutil_socket_t fd, short what, void *context)
 {
     (void)fd, (void)what;
@@ -61,7 +53,7 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
     if (link->stage == KEEL_LINK_ENDED)
         report_end(link);
     else if (++link->ticks < KEEL_PATIENCE_TICKS)
-        await_tick(link);
+        keel_link_await_tick(link);
     else if (link->stage == KEEL_LINK_CONNECTING)
         keel_dial_on_failure(link, ETIMEDOUT);
     else
@@ -90,65 +82,25 @@ struct keel_link *keel_link_create(struct keel_links *links)
     return link;
 }
 
-/* Keeps errno. */
-void keel_link_attach(struct keel_link *link, int fd)
+struct keel_link *keel_link_dial(struct keel_links *links, const char *host, int port)
 {
-    int cause = errno;
-    event_del(link->readable);
-    event_del(link->writable);
-    keel_close(&link->fd);
-    link->fd = fd;
-    event_assign(link->readable, link->links->base, fd, EV_READ | EV_PERSIST, on_ready, link);
-    event_assign(link->writable, link->links->base, fd, EV_WRITE, on_ready, link);
-    errno = cause;
-}
-
-void keel_link_enter(struct keel_link *link, enum keel_link_stage stage)
-{
-    link->stage = stage;
-    link->ticks = 0;
-    if (stage == KEEL_LINK_ENDED)
-        keel_link_timer_set(link->timer, 0);
-    else if (stage == KEEL_LINK_OPEN && !link->closing)
-        event_del(link->timer); /* from here on the kernel keeps the patience */
-    else
-        await_tick(link);
-}
-
-static void hang_up(struct keel_link *link)
-{
-    keel_caller_release(link);
-    keel_link_attach(link, -1);
-    SSL_free(link->session);
-    free(link->dial);
-    free(link->frame);
-    link->session = NULL;
-    link->dial = NULL;
-    link->frame = NULL;
-    evbuffer_drain(link->output, evbuffer_get_length(link->output));
-    keel_link_enter(link, KEEL_LINK_ENDED);
+    struct keel_dial *dial = calloc(1, sizeof *dial);
+    struct keel_link *link = dial ? keel_link_create(links) : NULL;
+    if (!link) {
+        free(dial);
+        return NULL;
+    }
+    link->dial = dial;
+    link->owned = true;
+    keel_dial_start(link, host, port);
+    return link;
 }
 
 void keel_link_free(struct keel_link *link)
 {
-    hang_up(link);
+    keel_link_hang_up(link);
     TAILQ_REMOVE(&link->links->all, link, in_all);
     release(link);
-}
-
-void keel_link_finish(struct keel_link *link, enum keel_link_end end, const char *format, ...)
-{
-    char why[KEEL_WHY_SIZE];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(why, sizeof why, format, arguments);
-    va_end(arguments);
-    if (link->is_caller || end == KEEL_LINK_REJECTED)
-        keel_links_complain(link->links, "%s %s: %s",
-                            link->is_caller ? "refused a connection from" : "no link with", link->peer, why);
-    link->end = end;
-    link->why = link->owned ? strdup(why) : NULL;
-    hang_up(link);
 }
 
 static bool queue_frame(struct evbuffer *output, const struct iovec *parts, int count, size_t size)
@@ -185,7 +137,7 @@ void keel_link_close(struct keel_link *link)
         keel_link_enter(link, KEEL_LINK_OPEN);
         keel_stream_write(link);
     } else if (link->stage != KEEL_LINK_ENDED) {
-        hang_up(link);
+        keel_link_hang_up(link);
     }
 }
 

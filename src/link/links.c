@@ -1,45 +1,13 @@
-/* What all links of an agent share: the credentials, the log of refusals, and the way out. */
+/* What all links of an agent share: the credentials, and the way out. */
 #include "link/internal.h"
 
 #include <linux/sockios.h>
-#include <stdarg.h>
 #include <sys/ioctl.h>
 
 #include "base/clock.h"
 #include "base/error.h"
 
-#define LOG_WINDOW (10 * KEEL_SECOND)
 #define DELIVERY_POLL (2 * KEEL_MS) /* no event tells that the peer has acknowledged everything */
-
-enum { LINES_PER_WINDOW = 30 };
-
-static struct timeval as_timeval(int64_t ns)
-{
-    int64_t us = (ns + KEEL_US - 1) / KEEL_US;
-    return (struct timeval){.tv_sec = us / 1000000, .tv_usec = us % 1000000};
-}
-
-void keel_link_timer_set(struct event *timer, int64_t ns)
-{
-    struct timeval delay = as_timeval(ns);
-    evtimer_add(timer, &delay);
-}
-
-void keel_links_complain(struct keel_links *links, const char *format, ...)
-{
-    if (links->lines_logged == LINES_PER_WINDOW) {
-        links->lines_withheld++;
-        return;
-    }
-    if (links->lines_logged++ == 0)
-        keel_link_timer_set(links->log_timer, LOG_WINDOW);
-    char line[KEEL_WHY_SIZE + 2 * KEEL_ADDRESS_SIZE];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(line, sizeof line, format, arguments);
-    va_end(arguments);
-    keel_log(KEEL_WARNING, "%s", line);
-}
 
 static void on_log_window_over(evutil_socket_t fd, short what, void *context)
 {
@@ -143,7 +111,7 @@ static void linger(struct keel_links *links, int64_t linger_ns)
     if (!base)
         return;
     struct keel_link *link;
-    struct timeval turn = as_timeval(DELIVERY_POLL);
+    struct timeval turn = {.tv_usec = DELIVERY_POLL / KEEL_US};
     links->base = base;
     TAILQ_FOREACH (link, &links->all, in_all)
         move_link(link, base);

@@ -22,15 +22,6 @@ struct keel_listener {
     struct event *calling, *pause;
 };
 
-void keel_caller_release(struct keel_link *link)
-{
-    if (!link->is_caller)
-        return;
-    TAILQ_REMOVE(&link->links->callers, link, in_callers);
-    link->links->caller_count--;
-    link->is_caller = false;
-}
-
 /* We write nothing until a whole and acceptable hello has come. */
 static bool is_mute(const struct keel_link *link)
 {

@@ -48,6 +48,7 @@ struct keel_pmi_wait {
     struct keel_pmi_wait *next;
     struct keel_pmi_client *client;
     struct keel_pmi_circle *circle;
+    keel_pmi_time_out *time_out;
     uint32_t tag, round;
     bool is_first, timed_out;
     int64_t since_ns;
@@ -73,16 +74,15 @@ static struct keel_pmi_circle *circle_of(struct keel_pmi_server *server, struct 
 void keel_pmi_waits_time_out(struct keel_pmi_server *server)
 {
     for (struct keel_pmi_wait *wait = server->waits; wait && server->timed_out; wait = wait->next) {
-        if (!wait->timed_out && wait->client->inner)
-            keel_pmi_relay_time_out(wait->client, wait->tag);
-        else if (!wait->timed_out)
-            keel_pmi1_time_out(wait->client);
+        if (!wait->timed_out)
+            wait->time_out(wait->client, wait->tag);
         wait->timed_out = true;
     }
 }
 
 /* The list is in the order of their beginnings. */
-void keel_pmi_wait_begin(struct keel_pmi_client *client, uint32_t tag, struct keel_pmi_party party)
+void keel_pmi_wait_begin(struct keel_pmi_client *client, uint32_t tag, struct keel_pmi_party party,
+                         keel_pmi_time_out *time_out)
 {
     struct keel_pmi_server *server = client->server;
     struct keel_pmi_rank *state = keel_pmi_rank_of(server, client->rank);
@@ -93,6 +93,7 @@ void keel_pmi_wait_begin(struct keel_pmi_client *client, uint32_t tag, struct ke
     *link = keel_allocate(1, sizeof **link);
     **link = (struct keel_pmi_wait){.client = client,
                                     .circle = circle,
+                                    .time_out = time_out,
                                     .tag = tag,
                                     .round = ++circle->entered[client->rank - server->first],
                                     .is_first = !state->fenced,

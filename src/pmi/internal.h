@@ -85,7 +85,7 @@ enum keel_pmi_topic {
 /* `data` is NULL after a timeout. */
 typedef void keel_pmi_on_result(struct keel_pmi_server *server, void *context, const void *data, size_t size);
 
-/* server.c */
+/* errands.c */
 
 /* Never NULL, and followed by a NUL. */
 void *keel_pmi_copy(const void *data, size_t size);
@@ -95,6 +95,7 @@ void keel_pmi_give_up(struct keel_pmi_server *server, const char *why);
 void keel_pmi_ask(struct keel_pmi_server *server, int place, const void *question, size_t size,
                   int64_t timeout_ns, keel_pmi_on_result *on_result, void *context);
 void keel_pmi_answer(struct keel_pmi_server *server, uint64_t ticket, const void *answer, size_t size);
+void keel_pmi_on_answered(struct keel_pmi_server *server, const struct keel_pmi_message *result);
 
 /* Takes over the finding. */
 void keel_pmi_report(struct keel_pmi_server *server, enum keel_pmi_finding kind, json_t *finding);
@@ -110,9 +111,10 @@ const char *keel_pmi_host_of(const struct keel_pmi_server *server, int rank);
 
 /* clients.c */
 void keel_pmi_clients_on_accept(evutil_socket_t fd, short what, void *server);
+
+/* sessions.c */
 void keel_pmi_client_admit(struct keel_pmi_client *client, int rank, const char *protocol);
 void keel_pmi_client_finalize(struct keel_pmi_client *client);
-void keel_pmi_client_on_event(struct bufferevent *connection, short what, void *client);
 
 /* Takes over a connected socket. */
 struct bufferevent *keel_pmi_connection(struct keel_pmi_server *server, int fd);
@@ -125,12 +127,12 @@ void keel_pmi_departures_on_question(struct keel_pmi_server *server, const struc
 
 /* pmi1.c and relay.c. Reading returns false if the caller is no rank, or talks nonsense. */
 bool keel_pmi1_read(struct keel_pmi_client *client);
-void keel_pmi1_time_out(struct keel_pmi_client *client);
 bool keel_pmi_relay_read(struct keel_pmi_client *client);
-void keel_pmi_relay_time_out(struct keel_pmi_client *client, uint32_t tag);
 
 /* attendance.c. A client's waits are told apart by their tags. */
-void keel_pmi_wait_begin(struct keel_pmi_client *client, uint32_t tag, struct keel_pmi_party party);
+typedef void keel_pmi_time_out(struct keel_pmi_client *client, uint32_t tag);
+void keel_pmi_wait_begin(struct keel_pmi_client *client, uint32_t tag, struct keel_pmi_party party,
+                         keel_pmi_time_out *time_out);
 
 /* Returns false if the client has been told of a timeout instead. */
 bool keel_pmi_wait_end(struct keel_pmi_client *client, uint32_t tag);

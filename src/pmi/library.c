@@ -72,12 +72,12 @@ static const char *name_of(const struct keel_pmi_server *server, int place)
 }
 
 /* Its default store keeps files in shared memory, which a kill would leave behind. */
-static int init(struct keel_pmi_server *server, struct keel_error *err)
+static int init(struct keel_pmi_server *server, keel_pmi_upcalls *open_upcalls, struct keel_error *err)
 {
     static struct infos infos;
     char level[24];
     infos = make_infos(0);
-    pmix_server_module_t *module = keel_pmi_upcalls_open(server);
+    pmix_server_module_t *module = open_upcalls(server);
     if (!module)
         return keel_fail(err, KEEL_ESYS, "cannot make a pipe: %s", strerror(errno));
     setenv("PMIX_MCA_gds", "hash", 1);
@@ -205,15 +205,15 @@ static int find_address(const struct keel_pmi_server *server, struct keel_error 
     return rc;
 }
 
-bool keel_pmi_library_start(struct keel_pmi_server *server)
+bool keel_pmi_library_start(struct keel_pmi_server *server, keel_pmi_upcalls *open_upcalls)
 {
     struct keel_error err;
     if (keel_pmix.started || server->failed)
         return keel_pmix.started;
     keel_pmix.started = load(&err) == KEEL_OK &&
                         (has_folder = keel_pmi_folder_make(server->folder, &err) == KEEL_OK) &&
-                        init(server, &err) == KEEL_OK && register_job(server, &err) == KEEL_OK &&
-                        find_address(server, &err) == KEEL_OK;
+                        init(server, open_upcalls, &err) == KEEL_OK &&
+                        register_job(server, &err) == KEEL_OK && find_address(server, &err) == KEEL_OK;
     if (keel_pmix.started)
         keel_pmi_say(server, KEEL_DEBUG, "serves ranks %d to %d of %d, with files in %s", server->first,
                      server->first + server->size - 1, server->world, server->folder);

@@ -33,8 +33,11 @@ extern struct keel_pmix {
     struct sockaddr_in address; /* where it listens */
 } keel_pmix;
 
+/* Gives the functions that the library is to call, or NULL if there is no way to take its calls. */
+typedef pmix_server_module_t *keel_pmi_upcalls(struct keel_pmi_server *server);
+
 /* Does nothing if it runs already. If it cannot start, the server gives up. */
-bool keel_pmi_library_start(struct keel_pmi_server *server);
+bool keel_pmi_library_start(struct keel_pmi_server *server, keel_pmi_upcalls *open_upcalls);
 
 /* Removes the files that ranks have asked it to, and their folder. The process must end next. */
 void keel_pmi_library_stop(struct keel_pmi_server *server);
@@ -45,7 +48,7 @@ pmix_proc_t keel_pmi_process(const struct keel_pmi_server *server, int rank);
 bool keel_pmi_party_of(const struct keel_pmi_server *server, const pmix_proc_t *processes, size_t count,
                        struct keel_pmi_party *party);
 
-/* upcalls.c. NULL if there is no way to take them. */
-pmix_server_module_t *keel_pmi_upcalls_open(struct keel_pmi_server *server);
+/* upcalls.c */
+keel_pmi_upcalls keel_pmi_upcalls_open;
 void keel_pmi_upcalls_on_question(struct keel_pmi_server *server, const struct keel_pmi_message *question);
 void keel_pmi_upcalls_answer_aborts(void);

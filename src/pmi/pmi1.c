@@ -109,6 +109,14 @@ static void leave_barrier(struct keel_pmi_server *server, void *context, const v
     }
 }
 
+static /* The protocol has no barrier that fails, but clients fail on an answer that they do not expect. */
+    void
+    time_out(struct keel_pmi_client *client, uint32_t tag)
+{
+    (void)tag;
+    REPLY(client, "cmd=barrier_timed_out\n");
+}
+
 static void enter_barrier(struct keel_pmi_client *client, const char *line)
 {
     (void)line;
@@ -118,7 +126,7 @@ static void enter_barrier(struct keel_pmi_client *client, const char *line)
     if (client->in_barrier)
         return;
     client->in_barrier = true;
-    keel_pmi_wait_begin(client, 0, (struct keel_pmi_party){0});
+    keel_pmi_wait_begin(client, 0, (struct keel_pmi_party){0}, time_out);
     for (const struct keel_pmi_client *other = server->clients; other; other = other->next)
         inside += other->in_barrier;
     if (inside != server->size)
@@ -127,12 +135,6 @@ static void enter_barrier(struct keel_pmi_client *client, const char *line)
     keel_pmi_fence(server, (struct keel_pmi_party){0}, part->data ? part->data : "", part->size, KEEL_NEVER,
                    leave_barrier, NULL);
     keel_bytes_free(part);
-}
-
-/* The protocol has no barrier that fails, but clients fail on an answer that they do not expect. */
-void keel_pmi1_time_out(struct keel_pmi_client *client)
-{
-    REPLY(client, "cmd=barrier_timed_out\n");
 }
 
 static void finalize(struct keel_pmi_client *client, const char *line)

@@ -96,7 +96,8 @@ static bool read_greeting(struct keel_pmi_client *client, struct evbuffer *input
     if (size > LONGEST_GREETING || evbuffer_get_length(input) < size)
         return size <= LONGEST_GREETING;
     int rank = rank_in(client->server, evbuffer_pullup(input, (ssize_t)size), size);
-    if (rank >= 0 && keel_pmi_library_start(client->server) && connect_to_library(client)) {
+    if (rank >= 0 && keel_pmi_library_start(client->server, keel_pmi_upcalls_open) &&
+        connect_to_library(client)) {
         keel_pmi_client_admit(client, rank, "PMIx");
         evbuffer_remove_buffer(input, bufferevent_get_output(client->inner), size);
     }
@@ -106,6 +107,21 @@ static bool read_greeting(struct keel_pmi_client *client, struct evbuffer *input
 static bool unpack(pmix_data_buffer_t *buffer, void *values, size_t count, pmix_data_type_t type)
 {
     return keel_pmix.PMIx_Data_unpack(NULL, buffer, values, &(int32_t){(int32_t)count}, type) == PMIX_SUCCESS;
+}
+
+static void reply(struct keel_pmi_client *client, uint32_t tag, pmix_status_t status)
+{
+    pmix_data_buffer_t packed = {0};
+    keel_pmix.PMIx_Data_pack(NULL, &packed, &status, 1, PMIX_STATUS);
+    bufferevent_write(client->outer, &(struct frame){.tag = tag, .size = htonl((uint32_t)packed.bytes_used)},
+                      sizeof(struct frame));
+    bufferevent_write(client->outer, packed.base_ptr, packed.bytes_used);
+    free(packed.base_ptr);
+}
+
+static void time_out(struct keel_pmi_client *client, uint32_t tag)
+{
+    reply(client, tag, PMIX_ERR_TIMEOUT);
 }
 
 static void note_fence(struct keel_pmi_client *client, uint32_t tag, char *rest, size_t size)
@@ -118,7 +134,7 @@ static void note_fence(struct keel_pmi_client *client, uint32_t tag, char *rest,
     pmix_proc_t *processes = keel_allocate(count + 1, sizeof *processes);
     if (unpack(&buffer, processes, count, PMIX_PROC) &&
         keel_pmi_party_of(client->server, processes, count, &party)) {
-        keel_pmi_wait_begin(client, tag, party);
+        keel_pmi_wait_begin(client, tag, party, time_out);
         free((void *)party.ranks);
     }
     free(processes);
@@ -138,20 +154,10 @@ static bool note_request(struct keel_pmi_client *client, uint32_t tag, char *req
     if (command == COMMAND_FINALIZE)
         keel_pmi_client_finalize(client);
     else if (is_fence && is_old)
-        keel_pmi_wait_begin(client, tag, (struct keel_pmi_party){0});
+        keel_pmi_wait_begin(client, tag, (struct keel_pmi_party){0}, time_out);
     else if (is_fence)
         note_fence(client, tag, request + at + 1, size - at - 1);
     return is_old || command != COMMAND_LOG;
-}
-
-static void reply(struct keel_pmi_client *client, uint32_t tag, pmix_status_t status)
-{
-    pmix_data_buffer_t packed = {0};
-    keel_pmix.PMIx_Data_pack(NULL, &packed, &status, 1, PMIX_STATUS);
-    bufferevent_write(client->outer, &(struct frame){.tag = tag, .size = htonl((uint32_t)packed.bytes_used)},
-                      sizeof(struct frame));
-    bufferevent_write(client->outer, packed.base_ptr, packed.bytes_used);
-    free(packed.base_ptr);
 }
 
 bool keel_pmi_relay_read(struct keel_pmi_client *client)
@@ -170,9 +176,4 @@ bool keel_pmi_relay_read(struct keel_pmi_client *client)
         }
     }
     return true;
-}
-
-void keel_pmi_relay_time_out(struct keel_pmi_client *client, uint32_t tag)
-{
-    reply(client, tag, PMIX_ERR_TIMEOUT);
 }

@@ -181,7 +181,7 @@ void keel_pmi_upcalls_on_question(struct keel_pmi_server *server, const struct k
 {
     const struct modex_question *asked = question->data;
     if (question->size != sizeof *asked || !keel_pmi_rank_of(server, asked->rank) ||
-        !keel_pmi_library_start(server))
+        !keel_pmi_library_start(server, keel_pmi_upcalls_open))
         return;
     pmix_proc_t process = keel_pmi_process(server, asked->rank);
     char *ticket = keel_pmi_copy(&question->id, sizeof question->id);
