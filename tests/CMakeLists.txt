@@ -41,3 +41,12 @@ target_compile_definitions(test_net PRIVATE STRICT_FABRIC="$<TARGET_FILE:strict_
 add_dependencies(test_net strict_fabric)
 
 add_library(bad_disk MODULE programs/bad_disk.c)
+
+# Its malloc is called before a sanitizer has set itself up.
+file(GLOB failing_sources CONFIGURE_DEPENDS programs/failing/*.c)
+add_library(failing MODULE ${failing_sources})
+target_compile_options(failing PRIVATE -fno-sanitize=all)
+target_link_options(failing PRIVATE -fno-sanitize=all -static-libgcc)
+target_link_libraries(failing PRIVATE ${CMAKE_DL_LIBS})
+keel_program(faulty_small ${CMAKE_CURRENT_SOURCE_DIR}/programs/faulty keel m)
+target_compile_definitions(faulty_small PRIVATE SMALL)

@@ -69,6 +69,15 @@ def descendants(job):
     return {pid for pid, variables in _read_each("environ") if mark in variables and is_alive(pid)}
 
 
+def working_in(folder):
+    """The processes of jobs that were started there, also of one that has failed before it had a name."""
+    found = set()
+    for link in Path("/proc").glob("[0-9]*/cwd"):
+        with contextlib.suppress(OSError):
+            found |= {int(link.parent.name)} if link.readlink() == folder else set()
+    return found
+
+
 def shared_memory(pids=None):
     """The memory files and files in /dev/shm that these processes, or any, have mapped: device and inode."""
     pattern = rb" (\S+ \d+) +/(?:memfd:|dev/shm/)"

@@ -8,11 +8,17 @@ from harness import PROGRAMS
 FAULTY = PROGRAMS / "faulty"
 SAVED = 75
 IN_DIR = "--checkpoint-dir", "saved"
-# See programs/bad_disk.c.
-BAD_DISK = {
-    "LD_PRELOAD": next(PROGRAMS.parent.glob("*/libbad_disk.so")),
-    "ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0",
-}
+
+
+def preloading(library):
+    """The variables that put one of the libraries from programs/ into every process of a job."""
+    return {
+        "LD_PRELOAD": PROGRAMS.parent / "lib" / f"lib{library}.so",
+        "ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0",
+    }
+
+
+BAD_DISK = preloading("bad_disk")
 
 
 def shard(rank):

@@ -10,9 +10,14 @@
 
 #include "faults.h"
 
-/* Past the staging buffers, and odd, so that slices and rounds are uneven. */
+/* Past the staging buffers, and odd, so that slices and rounds are uneven. Small is for thousands of runs. */
+#ifdef SMALL
+#define WEIGHTS 1003
+#define PRIVATE 101
+#else
 #define WEIGHTS 200003
 #define PRIVATE 40001
+#endif
 
 static struct keel_job *job;
 static struct keel_group *world, *pair;
