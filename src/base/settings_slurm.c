@@ -47,8 +47,9 @@ static bool first_host(const char *list, char host[HOST_SIZE])
         length = (int)strspn(list, "0123456789");
         keel_append(host, HOST_SIZE, "%.*s", length, list);
         list = strchr(list, ']');
-        if (length == 0 || !list++)
+        if (length == 0 || !list)
             return false;
+        list++;
     }
 }
 
