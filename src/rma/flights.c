@@ -57,6 +57,31 @@ void keel_rma_ground_all(struct keel_rma *rma)
     rma->refusal.code = KEEL_OK;
 }
 
+int keel_rma_wait_for(struct keel_rma *rma, struct keel_awaiting *awaiting, struct keel_error *err)
+{
+    struct keel_error why;
+    int rc = rma->host.await(rma->host.context, awaiting, &why);
+    if (rc >= 0)
+        return rc;
+    keel_rma_ground_all(rma);
+    if (awaiting->rank == rma->host.rank)
+        return keel_error_copy(err, &why);
+    return keel_fail(err, rc, "%s waited for rank %d: %.900s", keel_call_name(awaiting->call.kind),
+                     awaiting->rank, why.text);
+}
+
+static bool at_once(struct keel_awaiting *awaiting)
+{
+    (void)awaiting;
+    return true;
+}
+
+/* A wait finds the words for it, and stops the net. */
+int keel_rma_interrupt(struct keel_rma *rma, struct keel_error *err)
+{
+    return keel_rma_wait_for(rma, &(struct keel_awaiting){.rank = rma->host.rank, .done = at_once}, err);
+}
+
 void keel_flight_call(struct keel_rma *rma, struct keel_flight *flight)
 {
     flight->is_call = true;

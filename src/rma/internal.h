@@ -175,16 +175,32 @@ static inline void keel_rma_keep_order_after_atomic(void)
 
 /* Take from a run's front what has at most `most` bytes: whole pieces, or else some elements of one. `done`
  * counts the bytes taken so far. */
-struct keel_run keel_run_slice(const struct keel_run *run, size_t *done, size_t most);
+static inline struct keel_run keel_run_slice(const struct keel_run *run, size_t *done, size_t most)
+{
+    struct keel_run slice = *run;
+    if (*done > 0 || run->size * run->count > most) {
+        size_t piece = *done / run->size, within = *done % run->size;
+        bool whole = within == 0 && run->size <= most;
+        slice.local += piece * run->local_stride + within;
+        slice.offset += piece * run->remote_stride + within;
+        slice.count = whole ? KEEL_LESSER(run->count - piece, most / run->size) : 1;
+        if (!whole)
+            slice.size = KEEL_LESSER(run->size - within, most / KEEL_LARGEST_ELEMENT * KEEL_LARGEST_ELEMENT);
+    }
+    *done += slice.size * slice.count;
+    return slice;
+}
 
 /* rma.c. The levels are those of COMEX_OFI_LOG_LEVEL. */
 enum keel_rma_level { KEEL_RMA_INFO = 2, KEEL_RMA_DEBUG, KEEL_RMA_TRACE };
 __attribute__((format(printf, 3, 4))) void keel_rma_say(const struct keel_rma *rma, enum keel_rma_level level,
                                                         const char *format, ...);
-int keel_rma_interrupt(struct keel_rma *rma, struct keel_error *err);
-int keel_rma_wait_for(struct keel_rma *rma, struct keel_awaiting *awaiting, struct keel_error *err);
 int keel_rma_refuse_rank(const struct keel_rma *rma, enum keel_call_kind kind, int rank,
                          struct keel_error *err);
+
+/* flights.c */
+int keel_rma_interrupt(struct keel_rma *rma, struct keel_error *err);
+int keel_rma_wait_for(struct keel_rma *rma, struct keel_awaiting *awaiting, struct keel_error *err);
 
 /* Begins every call. A rank that only polls memory of its own node must not keep others from changing it. */
 static inline int keel_rma_check(struct keel_rma *rma, struct keel_error *err)

@@ -10,22 +10,6 @@
 /* Smaller pieces are packed rather than sent to the provider's atomics one by one, if they may be. */
 #define SMALLEST_NATIVE_PIECE (4 * KEEL_KIB)
 
-struct keel_run keel_run_slice(const struct keel_run *run, size_t *done, size_t most)
-{
-    struct keel_run slice = *run;
-    if (*done > 0 || run->size * run->count > most) {
-        size_t piece = *done / run->size, within = *done % run->size;
-        bool whole = within == 0 && run->size <= most;
-        slice.local += piece * run->local_stride + within;
-        slice.offset += piece * run->remote_stride + within;
-        slice.count = whole ? KEEL_LESSER(run->count - piece, most / run->size) : 1;
-        if (!whole)
-            slice.size = KEEL_LESSER(run->size - within, most / KEEL_LARGEST_ELEMENT * KEEL_LARGEST_ELEMENT);
-    }
-    *done += slice.size * slice.count;
-    return slice;
-}
-
 static char *window_of(const struct keel_rma_task *task)
 {
     return task->allocation->parts[task->op->rank].window;
