@@ -24,7 +24,7 @@ TEST_BUILD=$(1) $(BIN)/pytest -n $(TEST_JOBS) -m '$(3)' $(4)
 endef
 
 .PHONY: all demo python venv venv-examples venv-torchft build-mindspore
-.PHONY: test test-builds test-plain test-asan test-tsan soak bench lint format clean
+.PHONY: test test-builds test-plain test-asan test-tsan test-aarch64 soak bench lint format clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -57,6 +57,15 @@ test-tsan: SANITIZERS := thread
 test-asan test-tsan: test-%: packages-test venv
 	$(call test_build,build-$*,$(SANITIZERS),not ($(LEFT_OUT)),$(FILES))
 
+# Debian's libraries for aarch64 are unpacked into the build folder. QEMU keeps this machine's memory ordering.
+test-aarch64: packages-cross build-aarch64/sysroot venv
+	$(call build,build-aarch64,-DKEEL_TESTS=ON --toolchain tests/aarch64/toolchain.cmake)
+	ctest --test-dir build-aarch64 --output-on-failure --no-tests=error -j $(TEST_JOBS) --exclude-regex ^sim_
+	TEST_BUILD=build-aarch64 $(BIN)/pytest -n $(TEST_JOBS) tests/aarch64/jobs.py
+
+build-aarch64/sysroot: scripts/aarch64-sysroot
+	scripts/aarch64-sysroot $@
+
 soak: packages-test python venv-examples build-mindspore
 	$(call build,build,-DKEEL_TESTS=ON)
 	$(BIN)/pytest -m soak
@@ -73,7 +82,7 @@ format: packages-test venv
 	scripts/lint --format
 
 clean:
-	rm -rf build build-asan build-tsan build-lint build-mindspore .mypy_cache .pytest_cache .ruff_cache
+	rm -rf build build-aarch64 build-asan build-tsan build-lint build-mindspore .mypy_cache .pytest_cache .ruff_cache
 
 venv: $(INSTALLED)
 

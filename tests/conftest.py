@@ -81,6 +81,25 @@ def slurm(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def race_reports(tmp_path_factory):
+    """Where ThreadSanitizer writes: a process's output may go anywhere, and its exit status be a kill's."""
+    folder = tmp_path_factory.mktemp("races")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TSAN_OPTIONS", f"log_path={folder}/report", prepend=":")
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def no_race(race_reports):
+    yield
+    reports = {path: path.read_text(errors="replace") for path in race_reports.iterdir()}
+    for path in reports:
+        path.unlink()
+    if reports:
+        pytest.fail("\n".join(reports.values()), pytrace=False)
+
+
+@pytest.fixture(scope="session", autouse=True)
 def interruptible():
     """A shell's background job ignores SIGINT and SIGQUIT, and so would all that the tests start."""
     signal.signal(signal.SIGINT, signal.default_int_handler)

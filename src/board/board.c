@@ -4,6 +4,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -34,6 +36,14 @@ int keel_node_of(const int32_t *first_ranks, int nodes, int rank)
     return low;
 }
 
+/* The C library takes them for granted, and a dead rank's mutex would then stay locked. */
+static bool has_robust_futexes(void)
+{
+    void *list;
+    size_t size;
+    return syscall(SYS_get_robust_list, 0, &list, &size) == 0 || errno != ENOSYS;
+}
+
 void keel_board_init(struct keel_board *board, struct keel_layout layout, bool crowded)
 {
     int ranks = layout.first_ranks[layout.node + 1] - layout.first_ranks[layout.node];
@@ -53,7 +63,7 @@ void keel_board_init(struct keel_board *board, struct keel_layout layout, bool c
     board->keep_from = KEEL_NO_STEP;
     for (int rank = 0; rank < ranks; rank++) {
         struct keel_page *page = &board->pages[rank];
-        page->has_life = pthread_mutex_init(&page->life, &robust) == 0;
+        page->has_life = has_robust_futexes() && pthread_mutex_init(&page->life, &robust) == 0;
         page->held[0] = page->held[1] = KEEL_NO_STEP;
         keel_page_reset(page);
     }
