@@ -136,6 +136,14 @@ def test_a_broken_connection_repeats_the_step_and_kills_no_rank(run, inside, unb
 
 
 @pytest.mark.soak
+def test_a_rank_whose_device_does_not_come_to_a_call_is_replaced(run, inside, unbroken):
+    job = run(*inside.training("2:step:3:unreached"), env=inside.env)
+    assert results(job, RANKS) == results(unbroken, RANKS)
+    assert faults(job) == [("stuck", [2])] and starts(job) == [1, 1, 2]
+    assert "has kept its next collective or message waiting for 1 s" in job.events("fault")[0]["message"]
+
+
+@pytest.mark.soak
 def test_all_start_again_if_the_record_cannot_hold_the_first_broadcast(run, inside, unbroken):
     job = run(*inside.training("0:step:4", flags=("--record-limit", "1KiB")), env=inside.env)
     assert results(job, RANKS) == results(unbroken, RANKS) and strategies(job) == ["restart"]

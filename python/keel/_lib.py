@@ -85,6 +85,7 @@ _PLAIN: dict[str, tuple[Any, list[Any]]] = {
     "keel_binding_set_timeout": (None, [_P, c_int64]),
     "keel_binding_set_section": (None, [_P, c_char_p, c_int64]),
     "keel_binding_use_faulthandler": (None, [_P, c_int, c_int]),
+    "keel_binding_report_stuck": (None, [_P, c_char_p]),
     "keel_binding_set_foreign": (None, [_P]),
     "keel_binding_calls": (c_uint64, [_P]),
     "keel_binding_replaying": (c_bool, [_P]),
@@ -138,3 +139,10 @@ def call(name: str, *arguments: object) -> int:
     if status < 0:
         raise Error(failure.text.decode(errors="replace"), status)
     return status
+
+
+def setting(name: str) -> int:
+    """A switch, a size, or a duration in nanoseconds; -1 for auto."""
+    value = c_int64()
+    call("keel_binding_setting", name.encode(), ctypes.byref(value))
+    return value.value

@@ -247,8 +247,15 @@ void keel_report_wedged(struct keel_agent *agent, int rank)
 void keel_report_trouble(struct keel_agent *agent, int rank, enum keel_fault_kind kind, const char *text)
 {
     char message[900], where[200];
-    kind = kind == KEEL_FAULT_LINK ? kind : KEEL_FAULT_MEMORY;
     keel_page_describe(&agent->board->pages[rank], where, sizeof where);
+    if (kind == KEEL_FAULT_STUCK) {
+        snprintf(message, sizeof message, "rank %d on %s is stuck %s: %.500s",
+                 agent->board->first_rank + rank, agent->host, where, text);
+        keel_report_dismissal(
+            agent, rank, keel_fault_of(agent, kind, &(int){agent->board->first_rank + rank}, 1, message));
+        return;
+    }
+    kind = kind == KEEL_FAULT_LINK ? kind : KEEL_FAULT_MEMORY;
     snprintf(message, sizeof message, "rank %d on %s has a %s error %s%s%.500s",
              agent->board->first_rank + rank, agent->host, keel_fault_kind_name(kind), where,
              *text ? ": " : "", text);

@@ -130,8 +130,8 @@ struct keel_config {
  * with keel_config_free. */
 int keel_config_load(struct keel_config *config, int argc, char **argv, int *rest, struct keel_error *err);
 
-/* Load only the settings that act inside a rank (log, net, checks, snapshot_every, verify_every,
- * record_limit), from variables, with no warnings. The others get their defaults. */
+/* Load only the settings that act inside a rank (`in_rank`), from variables, with no warnings. The others
+ * get their defaults. */
 int keel_config_load_rank(struct keel_config *config, struct keel_error *err);
 
 /* Set this process's KEEL_* variables so that keel_config_load_rank in its children gives these values. */

@@ -197,7 +197,7 @@ const struct keel_setting keel_settings[] = {
      .help = "Under keel.tft, make PyTorch a client of the agents' store from the start. Otherwise rank 0 is "
              "the server until the first fault."},
     {.name = "stuck-after", .variable = "HCCL_EXEC_TIMEOUT", .counted = {"seconds", 1, INT32_MAX, "never"},
-     .offset = FIELD(stuck_after_ns),
+     .in_rank = true, .offset = FIELD(stuck_after_ns),
      .type = &keel_duration_type, .min = KEEL_MS, .max = 36500 * DAY, .may_be_never = true, .initial = "auto",
      .help = "How long a rank may keep others waiting before it is replaced; auto is the job's collective "
              "timeout, or 30m if it has none."},
@@ -206,7 +206,7 @@ const struct keel_setting keel_settings[] = {
      .help = "How long before such a rank is named as a suspect; auto is 10s or five usual steps, whichever "
              "is longer, but at most half of stuck-after."},
     {.name = "stuck-detection", .variable = "HCCL_DFS_CONFIG:stuck_detection", .offset = FIELD(stuck_detection),
-     .type = &keel_switch_type, .initial = "on",
+     .in_rank = true, .type = &keel_switch_type, .initial = "on",
      .help = "Name ranks that are stuck, stopped or cut off while the job runs, and replace them."},
     {.name = "connect-timeout", HCCL_CONNECT_TIMEOUT, .offset = FIELD(connect_timeout_ns),
      .type = &keel_duration_type, .min = KEEL_MS, .max = 365 * DAY, .may_be_never = true, .initial = "auto",

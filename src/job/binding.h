@@ -68,6 +68,9 @@ KEEL_API void keel_binding_set_section(struct keel_job *job, const char *name, i
  * its handler directly when it wants Python's stack, and leaves the signal to its default again. */
 KEEL_API void keel_binding_use_faulthandler(struct keel_job *job, int signal, int fd);
 
+/* From any thread: this process cannot go on. Returns once the agent, which will kill it, has heard. */
+KEEL_API void keel_binding_report_stuck(struct keel_job *job, const char *text);
+
 /* The job also communicates through something that a replacement cannot rejoin. */
 KEEL_API void keel_binding_set_foreign(struct keel_job *job);
 

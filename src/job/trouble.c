@@ -40,6 +40,12 @@ int keel_report_error(struct keel_job *job, enum keel_trouble trouble, const cha
     return keel_board_fail(job->board, err);
 }
 
+void keel_binding_report_stuck(struct keel_job *job, const char *text)
+{
+    if (job->client)
+        keel_job_trouble(job, KEEL_FAULT_STUCK, text);
+}
+
 static const struct keel_region *region_at(const struct keel_regions *regions, uintptr_t address)
 {
     for (const struct keel_region *region = regions->items; region < regions->items + regions->count;

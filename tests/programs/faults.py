@@ -79,5 +79,5 @@ def tensors_of(value):
 
 
 def digest(value):
-    data = b"".join(t.detach().flatten().view(torch.uint8).numpy().tobytes() for t in tensors_of(value))
+    data = b"".join(t.detach().cpu().flatten().view(torch.uint8).numpy().tobytes() for t in tensors_of(value))
     return hashlib.sha256(data).hexdigest()[:16]

@@ -10,6 +10,7 @@ import itertools
 import os
 import sys
 
+import gpus
 import torch
 import torch.distributed as dist
 from faults import Plan, digest, exit_quickly, tensors_of
@@ -24,10 +25,13 @@ import keel
 import keel.torch
 
 names, total, plan = sys.argv[1].split(","), int(sys.argv[2]), Plan(sys.argv[3:])
+device = gpus.choose(os.getenv("DEVICE", "cpu"))
+if device.type != "cpu":
+    torch.set_default_device(device)
 dist.init_process_group("keel")
 rank, world = dist.get_rank(), dist.get_world_size()
-line = init_device_mesh("cpu", (world,))
-square = init_device_mesh("cpu", (2, world // 2), mesh_dim_names=("outer", "inner"))
+line = init_device_mesh(device.type, (world,))
+square = init_device_mesh(device.type, (2, world // 2), mesh_dim_names=("outer", "inner"))
 torch._dynamo.config.fail_on_recompile_limit_hit = True
 case, index, points = "", -1, itertools.count()
 
@@ -111,7 +115,7 @@ def fsdp():
     """Made on the meta device, and evaluated now and then, which leaves the root's parameters gathered."""
     with torch.device("meta"):
         model = shard(Net(recompute=True))
-    model.to_empty(device="cpu")
+    model.to_empty(device=device)
     for parameter in model.parameters():
         parameter.detach().to_local().normal_(std=0.3)
     opt, extra = adam(model), keel.torch.State(norm=None, losses=[])
@@ -230,12 +234,12 @@ def scaled():
     """Two optimizers under one GradScaler, whose scale overflows at times, and two moving averages."""
     model = DistributedDataParallel(Net())
     model.module.register_buffer("seen", torch.zeros(()))
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**17, growth_interval=2)
+    scaler = torch.amp.GradScaler(device.type, init_scale=2.0**17, growth_interval=2)
     opts = adam(model.module.blocks), torch.optim.SGD(model.module.head.parameters(), 0.01, momentum=0.9)
     swa, ema = torch.optim.swa_utils.AveragedModel(model), copy.deepcopy(model.module).requires_grad_(False)
 
     def train():
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(device.type, torch.float16):
             loss = loss_of(model)
         scaler.scale(loss).backward()
         for opt in opts:

@@ -14,3 +14,10 @@ def choose(kind):
     torch.cuda.set_device(rank % count)
     torch.use_deterministic_algorithms(True)
     return torch.device("cuda", rank % count)
+
+
+FAULTS = {
+    "assert": lambda: torch.ones(3, device="cuda")[torch.tensor([7], device="cuda")],
+    "oom": lambda: torch.empty(1 << 40, device="cuda"),
+    "hang": lambda: torch.cuda._sleep(400 * 10**9),  # cycles: some minutes
+}

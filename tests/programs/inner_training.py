@@ -4,6 +4,8 @@ import os
 import random
 import sys
 import time
+from datetime import timedelta
+from types import SimpleNamespace
 
 import gpus
 import torch
@@ -14,9 +16,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import keel.torch
 from keel import _gloo
+from keel.torch import _connection
 
 device, total, plan = gpus.choose(sys.argv[1]), int(sys.argv[2]), Plan(sys.argv[3:])
-dist.init_process_group("keel")
+dist.init_process_group("keel", timeout=timedelta(seconds=float(os.getenv("TIMEOUT", 1800))))
 rank, size = dist.get_rank(), dist.get_world_size()
 ends = dist.new_group([0, size - 1])
 
@@ -39,6 +42,12 @@ def strike(place):
         time.sleep(3600)
     if act == "cut":
         _gloo.abort()
+    if act == "unreached":  # What a device that hangs looks like, for machines without one.
+        endless = SimpleNamespace(get_future_result=torch.futures.Future)
+        _connection._calls.add(device, 1, lambda: False, endless)
+        time.sleep(3600)
+    if act in gpus.FAULTS:
+        gpus.FAULTS[act]()
     return act
 
 
@@ -65,6 +74,7 @@ for step in keel.torch.steps(total, state={"model": model, "opt": opt, "extra": 
         pass_on(loss.detach())
         if rank in (0, size - 1):
             dist.all_reduce(extra.ring, group=ends)
+        strike("launch")
         # Large enough to be under way when a rank dies.
         work = dist.all_reduce(torch.ones(500_000, device=device), async_op=True)
         strike("flight")

@@ -59,13 +59,6 @@ def log(level: int, text: str) -> None:
     _lib.library().keel_binding_log(level, text.encode(errors="replace"))
 
 
-def setting(name: str) -> int:
-    """A switch, or a duration in nanoseconds."""
-    value = ctypes.c_int64()
-    _lib.call("keel_binding_setting", name.encode(), ctypes.byref(value))
-    return value.value
-
-
 def read(key: str) -> str:
     return _store.ask(_store.Op.GET, key)[1].decode()
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-from keel.tft import _agent
+from keel import _lib
 
 Function = Callable[..., object]
 
@@ -31,12 +31,12 @@ class Application:
         return functools.partial(function, *arguments, self.args, *last)
 
     def stops_before_dump(self) -> bool:
-        return bool(self.framework or _agent.setting("stop-clean-before-dump"))
+        return bool(self.framework or _lib.setting("stop-clean-before-dump"))
 
 
 @functools.cache
 def for_mindspore() -> bool:
-    return bool(_agent.setting("mindspore"))
+    return bool(_lib.setting("mindspore"))
 
 
 application = Application()

@@ -89,7 +89,7 @@ class Processor:
         self.gate = Gate(0 if is_new else welcome.get("epoch", 1))
         self.own = Rank(
             self.gate,
-            limit=_agent.setting("action-time-limit") / 1e9,
+            limit=_lib.setting("action-time-limit") / 1e9,
             replace_timeout=welcome.get("replace_ms", 0) / 1000,
             fresh=is_new,
             health=Health.EMPTY if is_new else Health.SOUND,

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from keel import _lib
-from keel.tft import _agent, _checks, _processor, _threads, _torch, controller_ttp
+from keel.tft import _checks, _processor, _threads, _torch, controller_ttp
 from keel.tft._agent import Strategy
 from keel.tft._application import Function, application, for_mindspore
 from keel.tft._enums import Action, OptimizerType, RepairType, ReportState
@@ -101,7 +101,7 @@ def _check_step(step: int, lowest: int) -> int:
 
 
 def _choose_store() -> None:
-    if not for_mindspore() and _agent.setting("use-agent-store"):
+    if not for_mindspore() and _lib.setting("use-agent-store"):
         _torch.use_agents_store()
 
 

@@ -18,6 +18,7 @@ from torch._C import _distributed_c10d as c10d
 import keel
 from keel import _gloo, _job, _lib
 from keel._agent_store import AgentStore
+from keel.torch import _progress
 
 # Most operations fail because a rank or a node has, which the agent knows by then.
 _SECONDS_TO_EXPLAIN = 10
@@ -107,6 +108,7 @@ class Connection:
         self.pending: dict[Any, None] = {}
         """Its operations that may still touch a tensor. Each has a `settle`, which takes it out."""
         self.backend: Any = None
+        self._patience = _progress.patience(timeout)
         self._aborting: threading.Thread | None = None
         _raise_any_fault()
         close_stale()
@@ -114,7 +116,8 @@ class Connection:
         group: Any = c10d._DistributedBackendOptions()
         group.group_id, group.store = _fresh_store(self.epoch, ranks)
         group.group_rank, group.group_size = ranks.index(_job.current().rank), len(ranks)
-        group.global_ranks_in_group, group.timeout = ranks, timeout
+        # Keel's verdict on a stuck rank is to come before the library's own.
+        group.global_ranks_in_group, group.timeout = ranks, 2 * timeout
         with _variables(_NCCL_VARIABLES if is_nccl else {}):
             self.backend = self._await_building(plugin, group, _nccl_options(options) if is_nccl else options)
         _watch(self)
@@ -150,6 +153,14 @@ class Connection:
         if on_device and isinstance(backend, c10d.Backend):
             backend.eager_connect_single_device(self.device)
         return backend
+
+    def mark(self) -> _progress.Mark | None:
+        """Call this just before an operation goes to the library, and `note` just after."""
+        return _progress.mark(self.device) if self.device.type != "cpu" and is_in_step() else None
+
+    def note(self, mark: _progress.Mark | None, launched: dist.Work | None) -> None:
+        if mark:
+            _calls.add(self.device, self._patience, mark, launched)
 
     def is_stale(self) -> bool:
         return epoch() != self.epoch
@@ -218,6 +229,7 @@ class Connection:
 _lock = threading.RLock()
 _open: dict[Connection, None] = {}
 _watcher: threading.Thread | None = None
+_calls = _progress.Progress()
 
 
 def close_stale() -> None:
@@ -231,6 +243,7 @@ def close_stale() -> None:
 
 def settle_all() -> None:
     """Wait for the libraries. If one has failed, so has the step, and no snapshot takes in its results."""
+    global _calls
     for connection in list(_open):
         connection.settle()
         if not connection.is_stale() and (complaint := connection.complaint()):
@@ -240,6 +253,7 @@ def settle_all() -> None:
                 if not connection.is_stale():
                     raise
     close_stale()
+    _calls = _progress.Progress()
 
 
 def _keep_watch() -> None:
@@ -252,6 +266,7 @@ def _keep_watch() -> None:
                 connection.abort()
             else:
                 connection.give_up_if_broken()
+        _calls.look()
 
 
 def _abort_all() -> None:

@@ -1,7 +1,6 @@
 """Device tensors. Keel announces each operation to the other ranks, and an inner backend carries it out."""
 
 import os
-from ctypes import byref, c_int64
 from datetime import timedelta
 from typing import Any
 
@@ -44,12 +43,6 @@ def libraries() -> dict[str, str]:
 
 def bind(device: torch.device) -> None:
     _common_devices.setdefault(device.type, device)
-
-
-def _record_limit() -> int:
-    limit = c_int64()
-    _lib.call("keel_binding_setting", b"record-limit", byref(limit))
-    return limit.value
 
 
 def _common_size(name: str, arguments: tuple[Any, ...]) -> int:
@@ -117,7 +110,7 @@ class Inner:
         if len(self._host.ranks) == _job.current().size:
             bind(device)
         if self._room < 0:
-            self._room = _record_limit()
+            self._room = _lib.setting("record-limit")
         size = _common_size(name, arguments)
         if _job.has_agent() and self._recorded < _MOST_RECORDED and size <= max(self._room, _SMALL_RESULT):
             self._room, self._recorded = max(self._room - size, 0), self._recorded + 1
@@ -127,8 +120,7 @@ class Inner:
 
     def _connect(self, device: torch.device) -> Connection:
         if self._connection is None or self._connection.is_stale():
-            # Keel's verdict on a stuck rank is to come before the library's own.
-            timeout = 2 * min(self.timeout, timedelta(days=365))
+            timeout = min(self.timeout, timedelta(days=365))
             self._connection = Connection(self._library, self._host.ranks, device, timeout, self._options)
         return self._connection
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from keel import _lib
 from keel.torch._connection import Connection
+from keel.torch._progress import Mark
 from keel.torch._tensors import Tensors, copy_back, is_plain, tensors_in
 from keel.torch._work import Work
 
@@ -51,6 +52,7 @@ class InnerWork(dist.Work):
             *_as_plain(list(arguments[1:]), []),
         )
         self._launched: dist.Work | None = None
+        self._mark: Mark | None = None
         # Gloo ends messages and some collectives only inside a wait, which must not be repeated.
         self._ends_in_wait = connection.is_gloo and self.is_message
         self._lock = threading.RLock()
@@ -63,6 +65,7 @@ class InnerWork(dist.Work):
         connection = self._connection
         if not grouped:
             self._sweep()
+        self._mark = connection.mark()
         try:
             launched = getattr(connection.backend, self._name)(*self._arguments)
         except RuntimeError as error:
@@ -75,6 +78,7 @@ class InnerWork(dist.Work):
 
     def follow(self, launched: dist.Work | None) -> None:
         self._launched = launched
+        self._connection.note(self._mark, launched)
         if self._connection.is_gloo and launched and not self.is_message:
             self._ends_in_wait = not _has_future(launched)
         self._connection.pending[self] = None
