@@ -64,10 +64,14 @@ static int fail_interrupted(struct keel_engine *engine, struct keel_error *err)
     return keel_board_fail(engine->board, err);
 }
 
+static bool is_current(const struct keel_engine *engine)
+{
+    return engine->board->epoch == engine->epoch && engine->epoch != 0 && !engine->orphaned;
+}
+
 int keel_engine_check(struct keel_engine *engine, struct keel_error *err)
 {
-    bool current = engine->board->epoch == engine->epoch && engine->epoch != 0 && !engine->orphaned;
-    return current ? KEEL_OK : fail_interrupted(engine, err);
+    return is_current(engine) ? KEEL_OK : fail_interrupted(engine, err);
 }
 
 void keel_engine_enter(struct keel_engine *engine, uint32_t epoch)
@@ -267,8 +271,10 @@ static int run_blocking(struct keel_group *group, const struct keel_op *op, stru
     struct keel_request request;
     pthread_mutex_lock(&engine->lock);
     bool alone = !engine->busy;
+    bool sent = alone && is_current(engine) && keel_group_send_ahead(group, op);
     int rc = enqueue(&request, group, op, err);
     if (rc == KEEL_OK) {
+        request.produced = sent;
         request.brief = alone && is_light(&request);
         request.close_looks = request.brief && !engine->board->crowded ? CLOSE_LOOKS : 0;
         keel_request_await(&request, KEEL_NEVER, NULL);

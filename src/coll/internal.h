@@ -204,6 +204,10 @@ int keel_request_plan(struct keel_request *request, struct keel_error *err);
 /* rounds.c */
 bool keel_group_advance(struct keel_lane *lane);
 
+/* In an idle engine: publish a tiny collective's one round, so that it travels while its request is built.
+ * Returns false, having done nothing, for any other. */
+bool keel_group_send_ahead(struct keel_group *group, const struct keel_op *op);
+
 /* spanning.c */
 int keel_spanning_open(struct keel_group *group, struct keel_error *err);
 void keel_spanning_close(struct keel_group *group);

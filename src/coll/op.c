@@ -45,6 +45,13 @@ size_t keel_op_result_size(const struct keel_group *group, const struct keel_op 
     return group->only_announces ? 0 : buffer_size(group, op, extents[op->kind].out, op->out_counts);
 }
 
+/* True of nearly every call, and quicker to see than how large each buffer is. */
+static bool has_plain_buffers(const struct keel_group *group, const struct keel_op *op)
+{
+    return op->in && op->out && !keel_call_traits[op->kind].varies && op->count <= UINT32_MAX &&
+           op->count * (size_t)group->size <= LARGEST_BUFFER / sizeof(uint64_t);
+}
+
 static int check_buffers(const struct keel_group *group, const struct keel_op *op, struct keel_error *err)
 {
     const char *name = keel_call_traits[op->kind].name;
@@ -75,7 +82,7 @@ int keel_op_check(const struct keel_group *group, const struct keel_op *op, stru
     if (other < 0 || other >= group->size)
         return keel_fail(err, KEEL_EINVAL, "%s: %s %d is not in the group, which has ranks 0 to %d",
                          traits->name, traits->rooted ? "root" : "peer", other, group->size - 1);
-    return check_buffers(group, op, err);
+    return has_plain_buffers(group, op) ? KEEL_OK : check_buffers(group, op, err);
 }
 
 static uint64_t transfer_digest(int from, int to, size_t count)

@@ -29,7 +29,16 @@ struct keel_stages {
 /* For a type and reduction that have a kernel. */
 struct keel_stages keel_stages_find(enum keel_type type, enum keel_reduction reduction);
 
+extern const struct keel_type_traits {
+    const char *name;
+    size_t size;
+} keel_type_traits[KEEL_TYPE_COUNT];
+
 /* These take valid values only. Names are lower case: "float32", "sum". */
-size_t keel_type_size(enum keel_type type);
+static inline size_t keel_type_size(enum keel_type type)
+{
+    return keel_type_traits[type].size;
+}
+
 const char *keel_type_name(enum keel_type type);
 const char *keel_reduction_name(enum keel_reduction reduction);

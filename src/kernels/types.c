@@ -1,9 +1,6 @@
 #include "kernels/kernels.h"
 
-static const struct {
-    const char *name;
-    size_t size;
-} types[KEEL_TYPE_COUNT] = {
+const struct keel_type_traits keel_type_traits[KEEL_TYPE_COUNT] = {
     [KEEL_FLOAT16] = {"float16", 2}, [KEEL_BFLOAT16] = {"bfloat16", 2}, [KEEL_FLOAT32] = {"float32", 4},
     [KEEL_FLOAT64] = {"float64", 8}, [KEEL_INT8] = {"int8", 1},         [KEEL_UINT8] = {"uint8", 1},
     [KEEL_INT16] = {"int16", 2},     [KEEL_UINT16] = {"uint16", 2},     [KEEL_INT32] = {"int32", 4},
@@ -16,14 +13,9 @@ static const char *const reduction_names[KEEL_REDUCTION_COUNT] = {
     [KEEL_MAX] = "max", [KEEL_AND] = "and",         [KEEL_OR] = "or",           [KEEL_XOR] = "xor",
 };
 
-size_t keel_type_size(enum keel_type type)
-{
-    return types[type].size;
-}
-
 const char *keel_type_name(enum keel_type type)
 {
-    return types[type].name;
+    return keel_type_traits[type].name;
 }
 
 const char *keel_reduction_name(enum keel_reduction reduction)
