@@ -29,7 +29,7 @@ def section(setup: Setup) -> bool:
         for small, large in zip(small_faults, large_faults, strict=True)
     ]
     table(
-        "Simulated time from detection until every agent has the news (target: 1 s; see docs/simulator.md)",
+        "Simulated time from detection until all agents know (target: 1 s; docs/reference/simulator.md)",
         ["fault", "detected", f"{SMALL:,} nodes", f"{LARGE:,} nodes", "target"],
         rows,
     )

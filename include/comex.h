@@ -1,4 +1,4 @@
-/* ComEx, the one-sided interface under Global Arrays, served by Keel. Link with -lcomex. See docs/comex.md.
+/* ComEx, the one-sided interface under Global Arrays, served by Keel. Link with -lcomex (docs/migrating.md).
  *
  * Results: a function gives COMEX_SUCCESS, or prints the cause on standard error and gives COMEX_FAILURE.
  * Ranks: `proc` is a rank of `group`. An address at proc is its entry from comex_malloc, plus an offset.

@@ -18,7 +18,7 @@ def ctl(agent, *words, status=0):
 
 
 class Manager:
-    """Talks to one agent, by the protocol of docs/manager.md alone."""
+    """Talks to one agent, by the protocol of docs/reference/formats.md alone."""
 
     def __init__(self, agent):
         pattern = rf"@(keel/\d+/{agent.wait_event('started')['job']}/\d+/{agent.process.pid})$"

@@ -137,6 +137,6 @@ def test_only_the_missing_libraries_are_named(tmp_path):
 def test_the_build_the_script_and_the_manual_name_the_same_libraries(tmp_path):
     asked = set(packages_asked_for(tmp_path, {"PKG_CONFIG_LIBDIR": tmp_path, "PKG_CONFIG_PATH": ""}))
     script = re.search(r"build\) echo (.*?);;", (ROOT / "scripts/install-packages").read_text(), re.DOTALL)[1]
-    manual = re.search(r"apt-get install (.*?)```", (ROOT / "docs/install.md").read_text(), re.DOTALL)[1]
+    manual = re.search(r"apt-get install (.*?)```", (ROOT / "docs/quickstart.md").read_text(), re.DOTALL)[1]
     for text in script, manual:
         assert set(re.findall(r"lib\w+-dev", text)) - {"libc6-dev"} == asked

@@ -17,7 +17,7 @@ _kept: list[object] = []
 def on(occasion: Occasion, callback: Callable[[int | None], object]) -> None:
     """Have `callback(step)` called on that occasion of a recovery or of the job's end. It fails by raising.
 
-    Call this before the loop. docs/callbacks.md says when each occasion comes, and on which thread.
+    Call this before the loop. docs/faults.md says when each occasion comes, and on which thread.
     """
     if occasion not in get_args(Occasion):
         raise ValueError(f"the occasion must be one of {', '.join(get_args(Occasion))}, not {occasion!r}")

@@ -1,4 +1,4 @@
-/* The desk's requests for cluster managers and `keel ctl`. docs/manager.md has the protocol. */
+/* The desk's requests for cluster managers and `keel ctl`. docs/reference/formats.md has the protocol. */
 #pragma once
 
 #include <jansson.h>

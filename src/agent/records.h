@@ -1,4 +1,4 @@
-/* The board's records in the log directory: one file for each occasion. docs/records.md has the format. */
+/* The board's records in the log directory: one file for each occasion (docs/reference/formats.md). */
 #pragma once
 
 #include <jansson.h>

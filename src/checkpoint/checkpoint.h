@@ -1,4 +1,4 @@
-/* Snapshots on disk (docs/checkpoint-format.md).
+/* Snapshots on disk (docs/reference/formats.md).
  *
  *     DIR/000007-step-1200/{manifest.json, rank-00000.safetensors, ...}
  *

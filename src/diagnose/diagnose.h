@@ -16,7 +16,7 @@ struct keel_inquiry {
     bool charts;                                   /* for keel_print_page */
 };
 
-/* The diagnosis, as docs/diagnose.md describes it, for the caller to release.
+/* The diagnosis, as docs/reference/formats.md describes it, for the caller to release.
  * Fails on a bad rule file or path, and when there was nothing to read. */
 int keel_diagnose(const struct keel_inquiry *inquiry, json_t **diagnosis, struct keel_error *err);
 

@@ -1,4 +1,4 @@
-/* The patterns of rule files; docs/diagnose-rules.md describes their syntax. */
+/* The patterns of rule files; docs/reference/rules.md describes their syntax. */
 #pragma once
 
 #include "base/error.h"

@@ -55,7 +55,7 @@ void keel_blame_settings(struct keel_case *c, struct keel_verdict *verdict);
 /* Turn the metrics that stand out among their peers into notices. Returns the gravest, or NULL. */
 const struct keel_clue *keel_find_slow(struct keel_case *c);
 
-/* The verdict in words, as docs/diagnose.md describes it. */
+/* The verdict in words, as docs/reference/formats.md describes it. */
 json_t *keel_tell_story(const struct keel_case *c, const struct keel_verdict *verdict);
 
 /* Add "charts", the data of the page's pictures. */

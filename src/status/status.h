@@ -1,4 +1,4 @@
-/* A running job's status: the JSON that docs/status.md describes, and the ways to print it. */
+/* A running job's status: the JSON that docs/reference/formats.md describes, and the ways to print it. */
 #pragma once
 
 #include <jansson.h>

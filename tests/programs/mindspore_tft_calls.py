@@ -7,7 +7,7 @@ from pathlib import Path
 
 import keel.tft
 
-# How many arguments keel.tft passes under MINDIO_FOR_MINDSPORE, as in docs/tft.md.
+# How many arguments keel.tft passes under MINDIO_FOR_MINDSPORE, as in docs/migrating.md.
 CALLBACKS = {"save_ckpt": 4, "rename": 2, "exit": 1, "stop": 2, "clean": 3, "repair": 6, "rebuild_group": 3}
 
 package = Path(importlib.util.find_spec("mindspore").origin).parent

@@ -1,4 +1,4 @@
-"""Watching a script that uses torch.distributed and knows nothing of Keel: see docs/unmodified.md.
+"""Watching a script that uses torch.distributed and knows nothing of Keel: see docs/pytorch.md.
 
 _site/sitecustomize.py loads this under another name than `keel`, so all imports here are relative.
 """

@@ -1,4 +1,4 @@
-"""MindCluster's handshake, as a client of the agents' protocol for managers (docs/manager.md).
+"""MindCluster's handshake, as a client of the agents' protocol for managers (docs/reference/formats.md).
 
 The job's events and the manager's calls go through one queue, so a callback may call back at once.
 """

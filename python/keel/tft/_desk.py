@@ -1,4 +1,4 @@
-"""Local sockets: the agents' desks (docs/manager.md), and the one by which a controller finds its job."""
+"""Local sockets: the agents' desks, and the one by which a controller finds its job."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""`mindio_ttp.framework_ttp`: the training framework's side. docs/tft.md is the manual."""
+"""`mindio_ttp.framework_ttp`: the training framework's side. docs/migrating.md is the manual."""
 
 import atexit
 import ctypes
