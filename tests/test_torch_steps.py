@@ -24,6 +24,7 @@ def test_the_loop_under_faults(run):
     job = run("-n", 3, SCRIPTS / "steps_behaviour.py", "0:step:0", "2:step:2", "1:step:5")
     assert results(job, 3) == dict.fromkeys(range(3), "step 5 total 45")
     assert strategies(job) == ["replace"] * 3
+    assert "with step:`" not in job.stderr
 
 
 def test_what_cannot_be_protected_is_refused_by_name(api):
@@ -49,6 +50,13 @@ def test_a_value_that_cannot_be_pickled_is_refused_by_name(run, tmp_path):
     )
     job = run("--max-restarts", 0, script, status=1)
     assert "TypeError: cannot protect state['extra']" in job.stderr and "ran" not in job.stdout
+
+
+def test_a_loop_without_the_block_draws_one_warning(run, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("import keel.torch\nfor step in keel.torch.steps(3, state={}, data=[1]): pass\n")
+    job = run(script)
+    assert job.stderr.count("script.py:2: UserWarning: the body of this loop is not inside `with step:`") == 1
 
 
 def test_state_is_restored_in_place_unless_it_was_assigned(api):

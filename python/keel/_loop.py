@@ -4,11 +4,14 @@ import contextlib
 import ctypes
 import operator
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Protocol, Self, TypeVar
 
 from keel import _job, _lib
+
+_NO_BLOCK = "the body of this loop is not inside `with step:`, so one rank's fault will end the others too"
 
 
 class Step:
@@ -22,7 +25,7 @@ class Step:
         self.index = index
         self.repeated = _lib.library().keel_step_repeated(job.handle)
         self._job = job
-        self._failed = False
+        self._entered = self._failed = False
 
     def __repr__(self) -> str:
         return f"Step(index={self.index}, repeated={self.repeated})"
@@ -32,6 +35,7 @@ class Step:
         _lib.library().keel_stop(_job.current().handle)
 
     def __enter__(self) -> Self:
+        self._entered = True
         return self
 
     def __exit__(
@@ -94,10 +98,15 @@ def _advance(job: _job.Job, framework: Framework[_Step], start: int, end: int) -
 def _loop(begin: Callable[[], Framework[_Step]], start: int, end: int) -> Iterator[_Step]:
     job, library = _job.current(), _lib.library()
     framework = begin()
-    step = None
+    step, is_first = None, True
     try:
         while step := _advance(job, framework, start, end):
+            step._entered = False  # The framework may have used the block itself.
             yield step
+            # Such a script runs well until its first fault, which may be days away.
+            if is_first and not step._entered:
+                warnings.warn(_NO_BLOCK, stacklevel=2)
+            is_first = False
     except GeneratorExit:
         if step and not step._failed and job.pid == os.getpid():
             with contextlib.suppress(_lib.Error):  # The job is ending, and nobody can catch this here.
