@@ -306,6 +306,9 @@ def test_every_torchrun_flag_is_known():
     [
         ("run --max-restart=3 true", "unknown flag --max-restart; did you mean --max-restarts?"),
         ("run --nprocs 3 true", "did you mean --nproc?"),
+        ("run -np 3 true", "unknown flag -np; did you mean --nproc?"),
+        ("run -max-restarts 3 true", "unknown flag -max-restarts; did you mean --max-restarts?"),
+        ("run -n0 true", 'bad value "0" for -n'),
         ("run --qqqqqq true", "`keel run --help` lists the flags"),
         ("run --numa_binding node true", "Keel does not have torchrun's --numa_binding"),
         ("run --events -- true", "--events needs a value"),
@@ -322,6 +325,9 @@ def test_every_torchrun_flag_is_known():
         ("run -n 4 --", "no command to run"),
         ("config train.py", 'only flags, not "train.py"'),
         ("rnu", "did you mean `keel run`?"),
+        ("diag", "did you mean `keel diagnose`?"),
+        ("ctl save", "`keel ctl --help` lists them"),
+        ("ctl stop", "`keel ctl --help` lists them"),
         ("qqqqqq", "`keel --help` lists the commands"),
     ],
 )

@@ -120,6 +120,12 @@ static int read_flag(struct keel_config *config, const char *word, struct words 
     return foreign ? read_foreign(foreign, &flag, words, err) : refuse_unknown(word, err);
 }
 
+/* "-nnodes" and mpirun's "-np" are mistaken flags, and not -n with a bad value. */
+static bool is_word_after_one_dash(const char *word)
+{
+    return word[1] != '-' && word[2] >= 'a' && word[2] <= 'z';
+}
+
 int keel_config_read_flags(struct keel_config *config, int argc, char **argv, int *rest,
                            struct keel_error *err)
 {
@@ -131,7 +137,7 @@ int keel_config_read_flags(struct keel_config *config, int argc, char **argv, in
         config->help = strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0;
         int rc = config->help ? KEEL_OK : read_flag(config, word, &words, err);
         if (rc != KEEL_OK)
-            return rc;
+            return is_word_after_one_dash(word) ? refuse_unknown(word, err) : rc;
     }
     *rest = (int)(words.next - argv);
     return KEEL_OK;

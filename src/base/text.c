@@ -103,11 +103,21 @@ static size_t edit_distance(const char *from, const char *to)
     return costs[columns];
 }
 
+static bool abbreviates(const char *typed, const char *word)
+{
+    size_t length = 0;
+    while (typed[length] && fold(typed[length]) == fold(word[length]))
+        length++;
+    return !typed[length] && length > 1;
+}
+
+/* A looser likeness would take one word for another: "save" for "pause". */
 void keel_suggestion_offer(struct keel_suggestion *suggestion, const char *candidate)
 {
     size_t distance = edit_distance(suggestion->typed, candidate);
     size_t longer = KEEL_GREATER(strnlen(suggestion->typed, LONGEST_WORD), strlen(candidate));
-    bool alike = distance <= longer / 2 + 1 && distance < longer;
+    bool alike =
+        (distance <= longer / 3 + 1 && distance < longer) || abbreviates(suggestion->typed, candidate);
     if (alike && (!suggestion->nearest || distance < suggestion->distance)) {
         suggestion->nearest = candidate;
         suggestion->distance = distance;
