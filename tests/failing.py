@@ -27,7 +27,7 @@ EIO, ENOMEM, ENOSPC = map(os.strerror, (errno.EIO, errno.ENOMEM, errno.ENOSPC))
 
 @dataclass(frozen=True)
 class Scene:
-    """Calls count from the moment of `strike`, which is a fault of programs/faulty, or else from the start."""
+    """Calls count from `strike`, which is a fault of programs/faulty, or else from the start."""
 
     flags: tuple = ()
     strike: str = ""
@@ -196,7 +196,8 @@ class Trial:
 
     def _may_be_usage(self):
         """A path or a port that the user has chosen cannot be used."""
-        return self.cause in (EIO, ENOSPC, os.strerror(errno.EADDRINUSE))
+        on_path = self.call != "execve" and re.search("logs|saved|events|faulty|python|warm", self.file)
+        return on_path or self.call in ("bind", "listen") or self.cause == EIO
 
     def _judge_checkpoints(self, announced):
         found = {manifest.parent for manifest in self.folder.glob("**/[0-9]*-step-*/manifest.json")}

@@ -125,8 +125,17 @@ static int check_usage(struct keel_agent *agent, char **words, struct keel_error
     return config->nnodes == 1 ? keel_agent_open_job_dir(agent, err) : KEEL_OK;
 }
 
+/* The kernel may have no room for one more descriptor to watch. Inside a bufferevent only this tells. */
+static void on_libevent_complaint(int severity, const char *text)
+{
+    if (severity >= EVENT_LOG_WARN && (errno == ENOMEM || errno == ENOSPC))
+        keel_note_shortage();
+    keel_log(KEEL_WARNING, "libevent: %s", text);
+}
+
 static int open_event_loop(struct keel_agent *agent, struct keel_error *err)
 {
+    event_set_log_callback(on_libevent_complaint);
     struct event_config *options = event_config_new();
     if (options &&
         event_config_set_flag(options, EVENT_BASE_FLAG_PRECISE_TIMER | EVENT_BASE_FLAG_NO_CACHE_TIME |
@@ -163,6 +172,7 @@ static int set_up(struct keel_agent *agent, struct keel_error *err)
     getrlimit(RLIMIT_NOFILE, &agent->file_limit);
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){agent->file_limit.rlim_max, agent->file_limit.rlim_max});
     prctl(PR_SET_CHILD_SUBREAPER, 1);
+    keel_reserve_take();
     if (!(agent->store = keel_store_create()))
         return keel_fail_nomem(err);
     bool adopts = agent->listener >= 0;
@@ -176,6 +186,12 @@ static int set_up(struct keel_agent *agent, struct keel_error *err)
     /* A node may come to hold any place, with any number of ranks. */
     return keel_output_start(agent->config->nnodes > 1 ? KEEL_MAX_LOCAL_RANKS : (int)agent->config->nproc,
                              &agent->output, err);
+}
+
+static void end_for_want_of_memory(struct keel_agent *agent)
+{
+    keel_agent_give_up(agent, "the agent on %s is out of memory; check `ulimit -v`", agent->host);
+    keel_agent_end(agent, KEEL_EXIT_FAILED, SIGKILL);
 }
 
 /* Go on with whatever has waited for a process to end. Returns false once the agent's work is over. */
@@ -193,6 +209,8 @@ static bool between_events(struct keel_agent *agent)
         keel_place_move(agent);
     if (!agent->cluster && agent->health != KEEL_CHECKING && !agent->ending)
         keel_membership_join(agent);
+    if (keel_is_short_of_memory() && !agent->ending)
+        end_for_want_of_memory(agent);
     keel_reconfigure_go_on(agent);
     keel_place_hold_if_adrift(agent);
     keel_saver_go_on(agent);
@@ -311,7 +329,7 @@ static int live(struct keel_agent *agent, char **command, char **failed_logs)
     if (usable && set_up(agent, &err) != KEEL_OK)
         agent->exit_status = KEEL_EXIT_FAILED;
     else if (!usable || (config->nnodes > 1 && keel_peers_open(agent, &err) != KEEL_OK))
-        agent->exit_status = KEEL_EXIT_USAGE;
+        agent->exit_status = err.code == KEEL_ENOMEM ? KEEL_EXIT_FAILED : KEEL_EXIT_USAGE;
     unsetenv(KEEL_TOKEN_VARIABLE);
     if (agent->exit_status)
         keel_agent_give_up(agent, "%s", err.text);

@@ -269,7 +269,7 @@ bool keel_is_unmodified(const struct keel_agent *agent)
 
 void keel_audit_start(struct keel_agent *agent)
 {
-    agent->audit.timer = keel_or_abort(evtimer_new(agent->base, on_timer, agent));
+    agent->audit.timer = evtimer_new(agent->base, on_timer, agent);
     keel_timer_set(agent->audit.timer, PERIOD);
 }
 

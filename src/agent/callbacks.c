@@ -53,7 +53,7 @@ static struct keel_callees *callees_of(struct keel_agent *agent)
 {
     if (!agent->callees) {
         agent->callees = keel_allocate(1, sizeof *agent->callees);
-        agent->callees->timer = keel_or_abort(evtimer_new(agent->base, wake, NULL));
+        agent->callees->timer = evtimer_new(agent->base, wake, NULL);
     }
     return agent->callees;
 }

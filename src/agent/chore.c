@@ -51,10 +51,11 @@ void keel_chore_start(struct keel_chore *chore, const struct keel_chore_kind *ki
     chore->bell = fcntl(bell, F_DUPFD_CLOEXEC, 0);
     chore->users = 2;
     chore->seen_ns = keel_now();
+    /* Without a bell, the next look at its progress finds it done. */
     if (keel_thread_start_with_stack(&thread, STACK_SIZE, run, chore))
         pthread_detach(thread);
     else
-        finish(chore, keel_fail(&chore->work_err, KEEL_ESYS, "cannot start a thread: %s", strerror(errno)));
+        finish(chore, keel_fail(&chore->work_err, KEEL_ENOMEM, "cannot start a thread: %s", strerror(errno)));
 }
 
 bool keel_chore_is_over(struct keel_chore *chore, int64_t patience_ns, const char *dir)

@@ -19,8 +19,7 @@ void keel_connection_close(struct keel_connection *connection)
         connection->process->connection = NULL;
     if (connection->agent->courier.connection == connection)
         connection->agent->courier.connection = NULL;
-    if (connection->readable)
-        event_free(connection->readable);
+    event_free(connection->readable);
     close(connection->socket);
     free(connection);
 }
@@ -92,11 +91,7 @@ static void on_readable(evutil_socket_t fd, short what, void *context)
 
 static void admit(struct keel_agent *agent, int socket, pid_t pid)
 {
-    struct keel_connection *connection = malloc(sizeof *connection);
-    if (!connection) {
-        close(socket);
-        return;
-    }
+    struct keel_connection *connection = keel_allocate(1, sizeof *connection);
     *connection = (struct keel_connection){.next = agent->connections,
                                            .agent = agent,
                                            .socket = socket,
@@ -104,7 +99,7 @@ static void admit(struct keel_agent *agent, int socket, pid_t pid)
                                            .serial = ++agent->last_connection};
     agent->connections = connection;
     connection->readable = event_new(agent->base, socket, EV_READ | EV_PERSIST, on_readable, connection);
-    if (!connection->readable || event_add(connection->readable, NULL) < 0)
+    if (event_add(connection->readable, NULL) < 0)
         keel_connection_close(connection);
 }
 

@@ -195,8 +195,7 @@ void keel_desk_open(struct keel_agent *agent)
         keel_agent_say(agent, KEEL_WARNING, "`keel status` cannot reach this node: %s", err.text);
         return;
     }
-    desk->accepting =
-        keel_or_abort(event_new(agent->base, desk->listener, EV_READ | EV_PERSIST, on_call, agent));
+    desk->accepting = event_new(agent->base, desk->listener, EV_READ | EV_PERSIST, on_call, agent);
     event_add(desk->accepting, NULL);
 }
 

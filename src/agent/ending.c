@@ -47,6 +47,7 @@ static void end_ranks(struct keel_agent *agent, int status, int signal)
         signal = 0;
     }
     if (!agent->ending) {
+        keel_reserve_release(); /* for the last save */
         agent->ending = KEEL_LINGERING;
         agent->exit_status = status;
         keel_spare_listen(agent);

@@ -110,12 +110,11 @@ struct keel_exchange *keel_exchange_of(struct keel_agent *agent)
     if (agent->exchange)
         return agent->exchange;
     struct keel_exchange *exchange = keel_allocate(1, sizeof *exchange);
-    *exchange = (struct keel_exchange){
-        .agent = agent,
-        .ticking = keel_or_abort(evtimer_new(agent->base, on_tick, exchange)),
-        .ending = keel_or_abort(evtimer_new(agent->base, on_ending, exchange)),
-        .feeding = keel_or_abort(evtimer_new(agent->base, keel_parcels_on_timer, exchange)),
-        .fences = {keel_fences_create(), keel_fences_create()}};
+    *exchange = (struct keel_exchange){.agent = agent,
+                                       .ticking = evtimer_new(agent->base, on_tick, exchange),
+                                       .ending = evtimer_new(agent->base, on_ending, exchange),
+                                       .feeding = evtimer_new(agent->base, keel_parcels_on_timer, exchange),
+                                       .fences = {keel_fences_create(), keel_fences_create()}};
     return agent->exchange = exchange;
 }
 

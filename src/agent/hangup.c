@@ -68,7 +68,7 @@ void keel_hangup_start(struct keel_agent *agent)
     if (!agent->on_terminal)
         return;
     agent->terminal = keel_allocate(1, sizeof *agent->terminal);
-    agent->terminal->timer = keel_or_abort(evtimer_new(agent->base, on_timer, agent));
+    agent->terminal->timer = evtimer_new(agent->base, on_timer, agent);
     keel_timer_set(agent->terminal->timer, TIME_BETWEEN_LOOKS);
 }
 

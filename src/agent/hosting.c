@@ -167,7 +167,7 @@ static int open_channel(struct keel_agent *agent, struct keel_error *err)
         return rc;
     }
     evutil_make_socket_nonblocking(ends[0]);
-    door->channel = keel_or_abort(bufferevent_socket_new(agent->base, ends[0], BEV_OPT_CLOSE_ON_FREE));
+    door->channel = bufferevent_socket_new(agent->base, ends[0], BEV_OPT_CLOSE_ON_FREE);
     bufferevent_setcb(door->channel, on_readable, NULL, NULL, agent);
     bufferevent_enable(door->channel, EV_READ);
     return KEEL_OK;
@@ -248,7 +248,7 @@ static void renew_spare_if_stale(struct keel_agent *agent)
     if (strcmp(hosting->spare_env, agent->config->mpi.env) == 0)
         return;
     free(hosting->spare_env);
-    hosting->spare_env = keel_or_abort(strdup(agent->config->mpi.env));
+    hosting->spare_env = keel_copy_text(agent->config->mpi.env);
     keel_spare_stop(agent);
     keel_spare_start(agent);
 }
@@ -270,8 +270,7 @@ int keel_hosting_prepare(struct keel_agent *agent, struct keel_error *err)
                        strerror(errno));
     door->start = agent->course.starts;
     door->member = agent->member;
-    door->knocking =
-        keel_or_abort(event_new(agent->base, door->listener, EV_READ | EV_PERSIST, on_knock, agent));
+    door->knocking = event_new(agent->base, door->listener, EV_READ | EV_PERSIST, on_knock, agent);
     if (door->port)
         event_add(door->knocking, NULL);
     keel_exchange_serve(agent, on_question, agent);
@@ -288,7 +287,7 @@ int keel_hosting_set_up(struct keel_agent *agent, struct keel_error *err)
         return keel_fail_nomem(err);
     }
     hosting->door.listener = -1;
-    hosting->spare_env = keel_or_abort(strdup(agent->config->mpi.env));
+    hosting->spare_env = keel_copy_text(agent->config->mpi.env);
     agent->hosting = hosting;
     keel_hosting_drop_inherited();
     return KEEL_OK;

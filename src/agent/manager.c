@@ -63,12 +63,8 @@ static void on_timer(evutil_socket_t fd, short what, void *waiter)
 static void add_waiter(struct keel_agent *agent, struct keel_caller *caller, uint64_t ticket, size_t after)
 {
     struct keel_waiter *waiter = keel_allocate(1, sizeof *waiter);
-    *waiter = (struct keel_waiter){agent->manager.waiters,
-                                   agent,
-                                   caller,
-                                   keel_or_abort(evtimer_new(agent->base, on_timer, waiter)),
-                                   ticket,
-                                   after};
+    *waiter = (struct keel_waiter){
+        agent->manager.waiters, agent, caller, evtimer_new(agent->base, on_timer, waiter), ticket, after};
     agent->manager.waiters = waiter;
     keel_timer_set(waiter->timer, ticket ? TIME_TO_AGREE : LONGEST_WAIT);
 }

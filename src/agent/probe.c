@@ -125,9 +125,8 @@ static void start_attempt(struct keel_agent *agent, const struct keel_packet *re
         return;
     }
     struct keel_attempt *attempt = keel_allocate(1, sizeof *attempt);
-    *attempt =
-        (struct keel_attempt){agent->vigil.probes.attempts, agent, *request,
-                              keel_or_abort(event_new(agent->base, fd, EV_WRITE, on_connected, attempt)), fd};
+    *attempt = (struct keel_attempt){agent->vigil.probes.attempts, agent, *request,
+                                     event_new(agent->base, fd, EV_WRITE, on_connected, attempt), fd};
     agent->vigil.probes.attempts = attempt;
     keel_timer_set(attempt->event, TIME_TO_CONNECT);
 }
@@ -164,7 +163,7 @@ void keel_probe(struct keel_agent *agent, const int ends[2], keel_probe_done *do
     while (third == places[0] || third == places[1])
         third++;
     *probing = (struct keel_probing){
-        .timer = keel_or_abort(evtimer_new(agent->base, end_probing, agent)),
+        .timer = evtimer_new(agent->base, end_probing, agent),
         .id = keel_random_id(),
         .missing = third < roster->places ? KEEL_WAYS : 2,
         .findings = {{ends[0], ends[1]}, {KEEL_NOT_TRIED, KEEL_NOT_TRIED, KEEL_NOT_TRIED, KEEL_NOT_TRIED}},

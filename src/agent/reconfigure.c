@@ -122,7 +122,7 @@ static struct keel_mpi_values resolve(const struct keel_agent *agent, struct kee
 {
     struct keel_mpi_values values;
     if (keel_mpi_resolve(agent->config, file, &values, NULL) != KEEL_OK)
-        keel_or_abort(NULL);
+        keel_out_of_memory();
     return values;
 }
 
@@ -389,7 +389,7 @@ void keel_settings_serve(struct keel_agent *agent, struct keel_caller *caller, c
 void keel_reconfigure_start(struct keel_agent *agent)
 {
     struct keel_reconfiguring *state = agent->reconfiguring = keel_allocate(1, sizeof *state);
-    state->timer = keel_or_abort(evtimer_new(agent->base, on_timer, state));
+    state->timer = evtimer_new(agent->base, on_timer, state);
 }
 
 void keel_reconfigure_stop(struct keel_agent *agent)

@@ -77,15 +77,14 @@ void keel_records_serve(struct keel_agent *agent, struct keel_caller *caller, co
         return;
     }
     struct keel_records_request *request = keel_allocate(1, sizeof *request);
-    *request =
-        (struct keel_records_request){.next = agent->records_requests,
-                                      .agent = agent,
-                                      .caller = caller,
-                                      .timer = keel_or_abort(evtimer_new(agent->base, conclude, request)),
-                                      .id = keel_random_id(),
-                                      .places = scene.roster->places,
-                                      .unanswered = scene.roster->places,
-                                      .files = json_array()};
+    *request = (struct keel_records_request){.next = agent->records_requests,
+                                             .agent = agent,
+                                             .caller = caller,
+                                             .timer = evtimer_new(agent->base, conclude, request),
+                                             .id = keel_random_id(),
+                                             .places = scene.roster->places,
+                                             .unanswered = scene.roster->places,
+                                             .files = json_array()};
     agent->records_requests = request;
     keel_timer_set(request->timer, TIME_TO_WRITE);
     struct keel_packet packet = {

@@ -30,8 +30,8 @@ int keel_saver_open(struct keel_agent *agent, struct keel_error *err)
     s->due_ns = KEEL_NEVER;
     if ((s->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0)
         return keel_fail(err, KEEL_ESYS, "cannot set up the event loop: %s", strerror(errno));
-    s->timer = keel_or_abort(evtimer_new(agent->base, wake, NULL));
-    s->ringing = keel_or_abort(event_new(agent->base, s->bell, EV_READ | EV_PERSIST, wake, NULL));
+    s->timer = evtimer_new(agent->base, wake, NULL);
+    s->ringing = event_new(agent->base, s->bell, EV_READ | EV_PERSIST, wake, NULL);
     event_add(s->ringing, NULL);
     return KEEL_OK;
 }

@@ -73,7 +73,8 @@ static void on_locked(struct keel_agent *agent, struct keel_chore *chore)
         agent->saver->older_serial = locking->newest;
         locking->fd = -1;
     } else if (!keel_saver_has_state(agent) && !agent->ending) {
-        refuse_to_start(agent, KEEL_EXIT_USAGE, chore->err.text);
+        refuse_to_start(agent, chore->rc == KEEL_ENOMEM ? KEEL_EXIT_FAILED : KEEL_EXIT_USAGE,
+                        chore->err.text);
     } else {
         keel_log(KEEL_WARNING, "%s", chore->err.text);
     }
@@ -226,11 +227,13 @@ static void begin_filling(struct keel_agent *agent, struct loading *found)
     struct keel_error err;
     for (int rank = 0, fd; rank < agent->size; rank++) {
         struct part *part = &found->parts[rank];
-        if (keel_memory_area(agent->memory, rank, KEEL_AREA_SLOT0, part->size, &fd, &err) != KEEL_OK) {
+        int rc = keel_memory_area(agent->memory, rank, KEEL_AREA_SLOT0, part->size, &fd, &err);
+        if (rc == KEEL_OK && (part->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0)) < 0)
+            rc = keel_fail(&err, KEEL_ESYS, "cannot resume: cannot open a snapshot: %s", strerror(errno));
+        if (rc != KEEL_OK) {
             refuse_to_start(agent, KEEL_EXIT_FAILED, err.text);
             return;
         }
-        part->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
     }
     struct loading *loading = keel_allocate(1, loading_size(agent));
     memcpy((char *)loading + sizeof loading->chore, (char *)found + sizeof found->chore,

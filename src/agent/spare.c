@@ -102,7 +102,7 @@ static struct keel_process *next_unborn(const struct keel_agent *agent)
     return process;
 }
 
-/* A request that cannot be sent needs no handling: the spare is dead, and its socket is about to say so. */
+/* A spare that cannot be asked is as good as dead, which its socket is then made to say. */
 void keel_spare_ask(struct keel_agent *agent)
 {
     struct keel_process *process = next_unborn(agent);
@@ -112,7 +112,8 @@ void keel_spare_ask(struct keel_agent *agent)
     struct iovec part = {variables, keel_environment_of(agent, process, variables)};
     const struct keel_pipes *pipes = &process->pipes;
     int fds[] = {pipes->output[0], pipes->output[1], pipes->lifeline[0], pipes->lifeline[1]};
-    keel_socket_send(agent->spare.socket, &part, 1, fds, KEEL_COUNT_OF(fds), NULL);
+    if (keel_socket_send(agent->spare.socket, &part, 1, fds, KEEL_COUNT_OF(fds), NULL) != KEEL_OK)
+        shutdown(agent->spare.socket, SHUT_RDWR);
     agent->spare.asked = process->id;
 }
 

@@ -252,15 +252,14 @@ void keel_stacks_gather(struct keel_agent *agent, const int *world_ranks, int co
 {
     struct keel_gathering *gathering = keel_allocate(1, sizeof *gathering);
     count = KEEL_LESSER(count, KEEL_MOST_STACKS);
-    *gathering =
-        (struct keel_gathering){.next = agent->gatherings,
-                                .agent = agent,
-                                .timer = keel_or_abort(evtimer_new(agent->base, end_gathering, gathering)),
-                                .id = keel_random_id(),
-                                .missing = count,
-                                .stacks = json_object(),
-                                .done = done,
-                                .context = context};
+    *gathering = (struct keel_gathering){.next = agent->gatherings,
+                                         .agent = agent,
+                                         .timer = evtimer_new(agent->base, end_gathering, gathering),
+                                         .id = keel_random_id(),
+                                         .missing = count,
+                                         .stacks = json_object(),
+                                         .done = done,
+                                         .context = context};
     agent->gatherings = gathering;
     keel_timer_set(gathering->timer, count > 0 ? TIME_TO_GATHER : 0);
     for (int i = 0; i < count; i++)

@@ -169,7 +169,7 @@ void keel_stragglers_start(struct keel_agent *agent)
 {
     if (!agent->config->stuck_detection)
         return;
-    agent->stragglers.timer = keel_or_abort(evtimer_new(agent->base, on_timer, agent));
+    agent->stragglers.timer = evtimer_new(agent->base, on_timer, agent);
     look_again(agent, true);
 }
 

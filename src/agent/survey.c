@@ -126,7 +126,7 @@ static struct keel_survey *create(struct keel_agent *agent)
     *survey = (struct keel_survey){.next = agent->surveys,
                                    .agent = agent,
                                    .id = keel_random_id(),
-                                   .timer = keel_or_abort(evtimer_new(agent->base, on_timer, survey)),
+                                   .timer = evtimer_new(agent->base, on_timer, survey),
                                    .world = world};
     return agent->surveys = survey;
 }

@@ -48,9 +48,10 @@ static int open_live_file(struct keel_log_file *file)
     if (fd < 0)
         return errno;
     struct stat status;
-    if (fstat(fd, &status) != 0 || !S_ISREG(status.st_mode)) {
+    int cause = fstat(fd, &status) != 0 ? errno : S_ISREG(status.st_mode) ? 0 : ENXIO;
+    if (cause != 0) {
         close(fd);
-        return ENXIO;
+        return cause;
     }
     if (status.st_size == 0)
         fchmod(fd, LIVE_MODE); /* whatever the umask */

@@ -160,7 +160,7 @@ void keel_checkpoints_prune(const char *dir, int keep)
     for (size_t i = 0; i < count && keel_path(path, NULL, "%s/%s", dir, list[i].name) == KEEL_OK; i++) {
         if (keep > 0)
             keep -= keel_checkpoint_opens(path);
-        else if (!keel_manifest_is_newer(path))
+        else if (!keel_manifest_may_be_newer(path))
             remove_checkpoint(path);
     }
     free(list);

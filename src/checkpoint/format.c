@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/allocate.h"
 #include "base/error.h"
 
 json_t *keel_checksum_json(uint64_t checksum)
@@ -38,16 +39,15 @@ char *keel_name_escape(const char *name)
 
 char *keel_name_unescape(const char *text)
 {
-    char *name = strdup(text), *end = name;
-    for (; name && *text; text++) {
+    char *name = keel_copy_text(text), *end = name;
+    for (; *text; text++) {
         *end++ = *text;
         if (*text == '%' && isxdigit((unsigned char)text[1]) && isxdigit((unsigned char)text[2])) {
             end[-1] = (char)strtol((char[]){text[1], text[2], '\0'}, NULL, 16);
             text += 2;
         }
     }
-    if (name)
-        *end = '\0';
+    *end = '\0';
     return name;
 }
 

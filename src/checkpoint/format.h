@@ -46,8 +46,8 @@ int keel_manifest_write(const char *dir, const struct keel_save *save, const str
 /* See that each shard is there, with its size. */
 int keel_shards_check(const char *dir, const struct keel_shard *shards, int world, struct keel_error *err);
 
-/* Whether a later release of Keel has written the checkpoint. */
-bool keel_manifest_is_newer(const char *dir);
+/* Whether a later release of Keel has written the checkpoint, or that cannot be found out just now. */
+bool keel_manifest_may_be_newer(const char *dir);
 
 /* ---- reading.c ---- */
 

@@ -95,13 +95,14 @@ static json_int_t version_of(const json_t *manifest)
     return json_integer_value(json_object_get(manifest, "version"));
 }
 
-bool keel_manifest_is_newer(const char *dir)
+bool keel_manifest_may_be_newer(const char *dir)
 {
     char path[PATH_MAX];
     json_t *manifest = NULL;
-    bool newer = keel_path(path, NULL, "%s/" KEEL_MANIFEST, dir) == KEEL_OK &&
-                 read_json(path, &manifest, NULL) == KEEL_OK &&
-                 version_of(manifest) > KEEL_CHECKPOINT_VERSION;
+    int rc = keel_path(path, NULL, "%s/" KEEL_MANIFEST, dir);
+    if (rc == KEEL_OK)
+        rc = read_json(path, &manifest, NULL);
+    bool newer = rc == KEEL_OK ? version_of(manifest) > KEEL_CHECKPOINT_VERSION : rc != KEEL_EINVAL;
     json_decref(manifest);
     return newer;
 }

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <xxhash.h>
 
+#include "base/allocate.h"
 #include "base/error.h"
 #include "base/memfd.h"
 #include "checkpoint/files.h"
@@ -40,35 +41,34 @@ static json_t *description_in(json_t *header)
     return sound ? json_loads(text, 0, NULL) : NULL;
 }
 
-static bool add_holders(struct keel_contents *contents, const json_t *list, int world)
+/* These two fail with KEEL_ENOMEM, or for nonsense with any other code. */
+static int add_holders(struct keel_contents *contents, const json_t *list, int world)
 {
     size_t count = json_array_size(list);
-    int *ranks = calloc(count + 1, sizeof *ranks);
+    int *ranks = keel_allocate(count, sizeof *ranks);
     uint32_t scope, next = keel_regions_scopes(&contents->regions);
-    bool sound = ranks && count <= (size_t)world;
+    bool sound = count <= (size_t)world;
     for (size_t i = 0; sound && i < count; i++)
         sound = json_unpack(json_array_get(list, i), "i", &ranks[i]) == 0;
-    sound = sound &&
-            keel_regions_scope(&contents->regions, ranks, (int)count, contents->rank, world, &scope, NULL) ==
-                KEEL_OK &&
-            scope == next;
+    int rc =
+        sound ? keel_regions_scope(&contents->regions, ranks, (int)count, contents->rank, world, &scope, NULL)
+              : KEEL_EINVAL;
     free(ranks);
-    return sound;
+    return rc == KEEL_OK && scope != next ? KEEL_EINVAL : rc;
 }
 
-static bool add_region(struct keel_regions *regions, json_t *region, uint64_t *total)
+static int add_region(struct keel_regions *regions, json_t *region, uint64_t *total)
 {
     const char *text;
     json_int_t size, scope;
     if (json_unpack(region, "[sII]", &text, &size, &scope) < 0 ||
         (uint64_t)size > KEEL_LARGEST_STATE - *total || (uint64_t)scope >= keel_regions_scopes(regions))
-        return false;
+        return KEEL_EINVAL;
     *total += (uint64_t)size;
     char *name = keel_name_unescape(text);
-    bool added =
-        name && keel_regions_add(regions, name, NULL, (size_t)size, (uint32_t)scope, NULL) == KEEL_OK;
+    int rc = keel_regions_add(regions, name, NULL, (size_t)size, (uint32_t)scope, NULL);
     free(name);
-    return added;
+    return rc;
 }
 
 static int understand(const struct keel_checkpoint *checkpoint, json_t *description,
@@ -84,15 +84,15 @@ static int understand(const struct keel_checkpoint *checkpoint, json_t *descript
     if (version != KEEL_CHECKPOINT_VERSION || (uint64_t)step != checkpoint->step || rank != contents->rank ||
         world != checkpoint->world)
         return damaged(contents, err, "it belongs to another rank or checkpoint");
-    bool sound = json_is_array(lists) && json_is_array(regions);
-    for (size_t i = 0; sound && i < json_array_size(lists); i++)
-        sound = add_holders(contents, json_array_get(lists, i), checkpoint->world);
-    for (size_t i = 0; sound && i < json_array_size(regions); i++)
-        sound = add_region(&contents->regions, json_array_get(regions, i), &total);
-    if (!sound)
-        return damaged(contents, err, "its list of regions makes no sense");
-    int rc =
-        keel_table_plan(&contents->regions, contents->rank, checkpoint->world, "", &contents->table, err);
+    int rc = json_is_array(lists) && json_is_array(regions) ? KEEL_OK : KEEL_EINVAL;
+    for (size_t i = 0; rc == KEEL_OK && i < json_array_size(lists); i++)
+        rc = add_holders(contents, json_array_get(lists, i), checkpoint->world);
+    for (size_t i = 0; rc == KEEL_OK && i < json_array_size(regions); i++)
+        rc = add_region(&contents->regions, json_array_get(regions, i), &total);
+    if (rc != KEEL_OK)
+        return rc == KEEL_ENOMEM ? keel_fail_nomem(err)
+                                 : damaged(contents, err, "its list of regions makes no sense");
+    rc = keel_table_plan(&contents->regions, contents->rank, checkpoint->world, "", &contents->table, err);
     contents->table.header.borrowed = (uint32_t)borrowed;
     return rc;
 }

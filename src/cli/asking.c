@@ -34,7 +34,7 @@ static int find_jobs(json_t **jobs, struct keel_error *err)
     if (!sockets)
         return keel_fail(err, KEEL_ESYS, "cannot look for jobs in " SOCKETS ": %s", strerror(errno));
     size_t length = (size_t)snprintf(prefix, sizeof prefix, KEEL_DESK_PREFIX, (unsigned)geteuid());
-    *jobs = keel_or_abort(json_object());
+    *jobs = json_object();
     while (fgets(line, sizeof line, sockets))
         if (sscanf(line, "%*s %*s %*s %*s %*s %*s %*s @%107s", name) == 1 &&
             strncmp(name, prefix, length) == 0)
@@ -167,8 +167,9 @@ static int ask(const char *job_id, const char *request, json_t *fields, bool onc
 {
     json_t *whole = json_pack("{s:i, s:s}", "version", KEEL_DESK_VERSION, "request", request);
     json_object_update_new(whole, fields);
-    char *line = keel_or_abort(json_dumps(whole, JSON_COMPACT));
-    int rc = ask_agents(job_id, line, once, answer, err);
+    char *line = json_dumps(whole, JSON_COMPACT);
+    int rc = line ? ask_agents(job_id, line, once, answer, err)
+                  : keel_fail(err, KEEL_EINVAL, "the request is not UTF-8 text");
     free(line);
     json_decref(whole);
     return rc;

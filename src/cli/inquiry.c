@@ -6,6 +6,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "base/allocate.h"
 #include "base/text.h"
 #include "cli/cli.h"
 
@@ -97,6 +98,7 @@ int keel_cli_inquire(int argc, char **argv, const char *help, const struct keel_
                      int (*run)(struct keel_inquiry *inquiry, void *context), void *context)
 {
     size_t room = (size_t)argc + 1;
+    keel_set_status_out_of_memory(KEEL_CLI_BAD_USAGE); /* 1 would be a verdict */
     char **lists = calloc(3 * room, sizeof *lists);
     if (!lists)
         return keel_cli_fail(KEEL_CLI_BAD_USAGE, "out of memory");

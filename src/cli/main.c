@@ -1,7 +1,11 @@
+#include <event2/event.h>
+#include <jansson.h>
 #include <keel/keel.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
+#include "base/allocate.h"
 #include "base/text.h"
 #include "base/util.h"
 #include "cli/cli.h"
@@ -46,8 +50,17 @@ static int refuse_unknown(const char *name)
                          name);
 }
 
+static void *allocate(size_t size)
+{
+    return keel_reallocate(NULL, size);
+}
+
 int main(int argc, char **argv)
 {
+    /* Jansson reports a want of memory as bad input, and libevent as a timer or a message that never comes.
+     */
+    json_set_alloc_funcs(allocate, free);
+    event_set_mem_functions(allocate, keel_reallocate, free);
     if (argc < 2) {
         print_usage(stderr);
         return KEEL_CLI_BAD_USAGE;

@@ -20,7 +20,7 @@ int keel_cli_run(int argc, char **argv)
     char *failed_logs = NULL;
     int rest, status;
     if (keel_config_load(&config, argc, argv, &rest, &err) != KEEL_OK)
-        return keel_cli_fail(KEEL_CLI_BAD_USAGE, "%s", err.text);
+        return keel_cli_fail(err.code == KEEL_ENOMEM ? KEEL_CLI_FAILED : KEEL_CLI_BAD_USAGE, "%s", err.text);
     if (config.help)
         status = print_help();
     else if (rest == argc)

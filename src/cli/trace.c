@@ -1,5 +1,6 @@
 #include <string.h>
 
+#include "base/allocate.h"
 #include "cli/cli.h"
 #include "cli/inquiry.h"
 #include "diagnose/trace.h"
@@ -31,6 +32,7 @@ int keel_cli_trace(int argc, char **argv)
     const struct keel_cli_flag flags[] = {{"--output", true, &output}, {"-o", true, &output}, {0}};
     const struct keel_cli_flag helps[] = {{"--help", false, &wants_help}, {"-h", false, &wants_help}, {0}};
     size_t paths = 0;
+    keel_set_status_out_of_memory(KEEL_CLI_BAD_USAGE);
     for (int at = 0, status; at < argc; at++) {
         if (argv[at][0] != '-')
             argv[paths++] = argv[at];

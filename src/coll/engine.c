@@ -58,7 +58,7 @@ void keel_engine_log_root(struct keel_engine *engine, const char *text)
 static int fail_interrupted(struct keel_engine *engine, struct keel_error *err)
 {
     if (engine->orphaned)
-        return keel_fail(err, KEEL_EENDED, "the job is over: its agent is gone");
+        return keel_client_fail_lost(engine->client, err);
     if (engine->board->root_serial & 1)
         keel_engine_log_root(engine, engine->board->root);
     return keel_board_fail(engine->board, err);

@@ -1,12 +1,13 @@
+#include "base/allocate.h"
 #include "control/view.h"
 
 #include <stdlib.h>
 
 struct keel_blob *keel_blob_create(size_t size)
 {
-    struct keel_blob *blob = size <= SIZE_MAX - sizeof *blob ? calloc(1, sizeof *blob + size) : NULL;
-    if (!blob)
-        abort();
+    if (size > SIZE_MAX - sizeof(struct keel_blob))
+        keel_out_of_memory();
+    struct keel_blob *blob = keel_allocate(1, sizeof *blob + size);
     blob->users = 1;
     blob->size = size;
     return blob;

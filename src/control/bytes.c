@@ -1,28 +1,13 @@
 #include "control/bytes.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-void *keel_or_abort(void *memory)
-{
-    if (!memory) {
-        fputs("keel: the agent is out of memory\n", stderr);
-        abort();
-    }
-    return memory;
-}
-
-void *keel_allocate(size_t count, size_t size)
-{
-    return keel_or_abort(calloc(count, size));
-}
 
 void *keel_bytes_insert(struct keel_bytes *bytes, size_t offset, size_t size)
 {
     if (!bytes->data || bytes->size + size > bytes->capacity) {
         bytes->capacity = 2 * bytes->size + size + 1;
-        bytes->data = keel_or_abort(realloc(bytes->data, bytes->capacity));
+        bytes->data = keel_reallocate(bytes->data, bytes->capacity);
     }
     memmove(bytes->data + offset + size, bytes->data + offset, bytes->size - offset);
     bytes->size += size;

@@ -1,6 +1,7 @@
-/* Growing arrays, and runs of items in them. Like blobs, they abort when memory runs out. */
+/* Growing arrays, and runs of items in them. */
 #pragma once
 
+#include "base/allocate.h"
 #include "control/view.h"
 
 /* Zero-initialised, it is empty. */
@@ -8,9 +9,6 @@ struct keel_bytes {
     char *data;
     size_t size, capacity;
 };
-
-void *keel_or_abort(void *memory);
-void *keel_allocate(size_t count, size_t size);
 
 /* Open a zeroed gap at `offset`, and return it. */
 void *keel_bytes_insert(struct keel_bytes *bytes, size_t offset, size_t size);

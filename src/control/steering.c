@@ -384,7 +384,8 @@ void keel_steering_begin(struct keel_cluster *c, bool founding)
 {
     struct keel_controller *k = c->controller;
     const struct keel_roster *roster = k->draft.roster;
-    k->recovery = keel_or_abort(keel_recovery_create(keel_roster_world(roster), c->options.policy));
+    if (!(k->recovery = keel_recovery_create(keel_roster_world(roster), c->options.policy)))
+        keel_out_of_memory();
     k->recovery_wake_ns = KEEL_NEVER;
     k->holders = keel_allocate((size_t)roster->places, sizeof *k->holders);
     keel_steering_take_shape(c);

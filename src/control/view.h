@@ -19,7 +19,7 @@ struct keel_blob {
     alignas(8) char data[];
 };
 
-/* Zeroed, with one user. The decisions have no way to go on without memory, so this aborts. */
+/* Zeroed, with one user. It does not fail: see base/allocate.h. */
 struct keel_blob *keel_blob_create(size_t size);
 struct keel_blob *keel_blob_share(struct keel_blob *blob); /* takes NULL */
 void keel_blob_drop(struct keel_blob *blob);               /* takes NULL */

@@ -4,27 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 #include <xxhash.h>
-
-static void *needed(void *memory)
-{
-    if (!memory) {
-        fputs("keel: out of memory\n", stderr);
-        _exit(2);
-    }
-    return memory;
-}
-
-void *keel_zeroed(size_t count, size_t size)
-{
-    return needed(calloc(count ? count : 1, size));
-}
-
-void *keel_resized(void *memory, size_t count, size_t size)
-{
-    return needed(reallocarray(memory, count ? count : 1, size));
-}
 
 char *keel_format(const char *format, ...)
 {
@@ -33,7 +13,9 @@ char *keel_format(const char *format, ...)
     va_start(arguments, format);
     int length = vasprintf(&text, format, arguments);
     va_end(arguments);
-    return needed(length < 0 ? NULL : text);
+    if (length < 0)
+        keel_out_of_memory();
+    return text;
 }
 
 void *keel_list_reserve(void *items, size_t count, size_t *room, size_t size)
@@ -41,7 +23,7 @@ void *keel_list_reserve(void *items, size_t count, size_t *room, size_t size)
     if (count < *room)
         return items;
     *room = count + count / 2 + 4;
-    return keel_resized(items, *room, size);
+    return keel_reallocate(items, *room * size);
 }
 
 uint64_t keel_hash(const char *text, size_t length)
@@ -63,8 +45,8 @@ static void grow_map(struct keel_map *map)
 {
     struct keel_map old = *map;
     map->room = old.room ? 2 * old.room : 16;
-    map->keys = keel_zeroed(map->room, sizeof *map->keys);
-    map->values = keel_zeroed(map->room, sizeof *map->values);
+    map->keys = keel_allocate(map->room, sizeof *map->keys);
+    map->values = keel_allocate(map->room, sizeof *map->values);
     for (size_t i = 0; i < old.room; i++) {
         if (!old.keys[i])
             continue;
@@ -160,7 +142,7 @@ static size_t harmless_length(const unsigned char *text, size_t available)
 
 char *keel_printable(const char *text, size_t length)
 {
-    char *copy = keel_resized(NULL, length + 1, 1);
+    char *copy = keel_reallocate(NULL, length + 1);
     memcpy(copy, text, length);
     copy[length] = '\0';
     for (size_t i = 0, step; i < length; i += step ? step : 1)

@@ -6,10 +6,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "base/allocate.h"
+
 #define KEEL_NONE (-1)
 
-void *keel_zeroed(size_t count, size_t size) __attribute__((returns_nonnull));
-void *keel_resized(void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
 char *keel_format(const char *format, ...) __attribute__((format(printf, 1, 2), returns_nonnull));
 
 #define KEEL_LIST(type)                                                                                      \

@@ -134,7 +134,7 @@ void keel_keep_end(struct keel_reader *reader)
     struct keel_source *source = reader->source;
     if (source->clues.count) {
         qsort(source->clues.at, source->clues.count, sizeof *source->clues.at, compare_lines);
-        source->clues.at = keel_resized(source->clues.at, source->clues.count, sizeof *source->clues.at);
+        source->clues.at = keel_reallocate(source->clues.at, source->clues.count * sizeof *source->clues.at);
         source->clues.room = source->clues.count;
     }
     keel_map_free(&reader->series_by_key);

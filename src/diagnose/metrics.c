@@ -160,7 +160,7 @@ static char *next_row(char **rest)
 
 static void read_table(struct keel_reader *reader, char *text)
 {
-    struct table *table = keel_zeroed(1, sizeof *table);
+    struct table *table = keel_allocate(1, sizeof *table);
     struct keel_source *source = reader->source;
     for (bool headed = false; *text;) {
         char *row = next_row(&text), problem[96];
@@ -191,7 +191,7 @@ static void report_process(struct keel_reader *reader, int32_t pid, const json_t
     size_t count = json_array_size(samples);
     if (count < SUSTAINED)
         return;
-    double *values = keel_zeroed(count, sizeof *values);
+    double *values = keel_allocate(count, sizeof *values);
     struct keel_fields fields;
     for (size_t i = 0; i < count; i++) {
         const json_t *value = json_array_get(json_array_get(samples, i), 1);

@@ -223,7 +223,7 @@ void keel_read_paths(struct keel_case *c)
     const struct keel_sources *sources = &c->logs->sources;
     struct keel_map streams = {0}, folders = {0};
     size_t shared = shared_length(sources);
-    c->places = keel_zeroed(sources->count, sizeof *c->places);
+    c->places = keel_allocate(sources->count, sizeof *c->places);
     for (size_t i = 0; i < sources->count; i++) {
         struct keel_place *place = &c->places[i];
         const char *path = sources->at[i].name, *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;

@@ -81,7 +81,7 @@ static int tokenize(struct keel_pattern *pattern, const char *at, struct keel_er
             pattern->anchor = token->text;
     }
     note_digits(pattern, tokens, count);
-    pattern->tokens = memcpy(keel_zeroed(count + 1, sizeof *tokens), tokens, count * sizeof *tokens);
+    pattern->tokens = memcpy(keel_allocate(count + 1, sizeof *tokens), tokens, count * sizeof *tokens);
     return KEEL_OK;
 }
 
@@ -95,7 +95,7 @@ static int add_choices(struct keel_patterns *patterns, const char *source, struc
     if (!*close) {
         if (patterns->count == limit)
             return keel_fail(err, KEEL_EINVAL, "the pattern allows more than %d choices", MOST_CHOICES);
-        model.storage = keel_zeroed(strlen(source) + 1, 1);
+        model.storage = keel_allocate(strlen(source) + 1, 1);
         KEEL_PUSH(*patterns, model);
         return tokenize(&patterns->at[patterns->count - 1], source, err);
     }

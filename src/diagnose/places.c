@@ -15,7 +15,7 @@ static int compare_sources(const void *left, const void *right, void *context)
 static void list_clues(struct keel_case *c)
 {
     size_t count = c->logs->sources.count;
-    int32_t *order = keel_zeroed(count, sizeof *order);
+    int32_t *order = keel_allocate(count, sizeof *order);
     for (size_t i = 0; i < count; i++)
         order[i] = (int32_t)i;
     qsort_r(order, count, sizeof *order, compare_sources, c->places);

@@ -26,7 +26,7 @@ struct keel_repeats {
 
 struct keel_repeats *keel_repeats_create(void)
 {
-    struct keel_repeats *repeats = keel_zeroed(1, sizeof *repeats);
+    struct keel_repeats *repeats = keel_allocate(1, sizeof *repeats);
     repeats->source = 1;
     return repeats;
 }
@@ -68,7 +68,7 @@ static void read_and_expect(struct keel_reader *reader, const struct keel_shape 
         return;
     struct repeat repeat = {
         .series = reader->extended, .candidates = shape->candidates, .last.length = text.length};
-    repeat.last.at = repeat.copy = keel_zeroed(text.length, 1);
+    repeat.last.at = repeat.copy = keel_allocate(text.length, 1);
     *keel_map_at(&repeats->by_key, key) = (int32_t)repeats->all.count;
     KEEL_PUSH(repeats->all, repeat);
 }

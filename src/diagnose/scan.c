@@ -20,13 +20,13 @@ struct block {
 
 struct keel_reader *keel_reader_create(struct keel_logs *logs, const struct keel_search *search)
 {
-    struct keel_reader *reader = keel_zeroed(1, sizeof *reader);
+    struct keel_reader *reader = keel_allocate(1, sizeof *reader);
     reader->logs = logs;
     reader->repeats = keel_repeats_create();
     reader->frame_line = KEEL_NONE;
     reader->searcher = keel_searcher_create(search);
-    reader->block = keel_zeroed(KEEL_BLOCK, 1);
-    reader->pattern_visit = keel_zeroed(logs->rules->patterns.count, sizeof *reader->pattern_visit);
+    reader->block = keel_allocate(KEEL_BLOCK, 1);
+    reader->pattern_visit = keel_allocate(logs->rules->patterns.count, sizeof *reader->pattern_visit);
     reader->seen = keel_rules_find(logs->rules, "line.seen");
     reader->progress = keel_rules_find(logs->rules, "line.progress");
     reader->event = keel_rules_find(logs->rules, "keel.event");

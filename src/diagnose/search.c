@@ -90,7 +90,7 @@ static size_t tally_index(uint64_t bytes, size_t length)
 /* How often each gram, by its hash, stands in the sample; and how often each word of the sieve is asked. */
 static uint16_t *tally_grams(struct keel_span sample)
 {
-    uint16_t *tallies = keel_zeroed(TALLIES + WORDS, sizeof *tallies);
+    uint16_t *tallies = keel_allocate(TALLIES + WORDS, sizeof *tallies);
     for (size_t at = 0; at + LONG_GRAM <= KEEL_LESSER(sample.length, UINT16_MAX / 2); at++) {
         tallies[tally_index(load_folded(sample.at + at, LONG_GRAM), LONG_GRAM)]++;
         tallies[tally_index(load_folded(sample.at + at, LONG_GRAM), SHORT_GRAM)]++;
@@ -145,7 +145,7 @@ static void add_to_sieve(struct keel_search *search, const uint16_t *tallies, ui
 
 static void sort_entries(struct keel_search *search)
 {
-    struct entry *sorted = keel_zeroed(search->entries.count, sizeof *sorted);
+    struct entry *sorted = keel_allocate(search->entries.count, sizeof *sorted);
     KEEL_EACH (entry, search->entries)
         search->first_entry[entry->word]++;
     for (size_t word = 1; word <= WORDS; word++)
@@ -174,17 +174,17 @@ static bool join_twin(struct keel_search *search, struct keel_map *firsts, uint3
 int keel_search_create(const struct keel_patterns *patterns, struct keel_span sample,
                        struct keel_search **search_out, struct keel_error *err)
 {
-    struct keel_search *search = keel_zeroed(1, sizeof *search);
-    const char **texts = keel_zeroed(patterns->count, sizeof *texts);
-    size_t *lengths = keel_zeroed(patterns->count, sizeof *lengths);
-    unsigned *flags = keel_zeroed(2 * patterns->count, sizeof *flags), *ids = flags + patterns->count,
+    struct keel_search *search = keel_allocate(1, sizeof *search);
+    const char **texts = keel_allocate(patterns->count, sizeof *texts);
+    size_t *lengths = keel_allocate(patterns->count, sizeof *lengths);
+    unsigned *flags = keel_allocate(2 * patterns->count, sizeof *flags), *ids = flags + patterns->count,
              count = 0;
     uint16_t *tallies = tally_grams(sample);
     hs_compile_error_t *why = NULL;
     int rc = KEEL_OK;
     struct keel_map firsts = {0};
     search->patterns = patterns;
-    search->twin = keel_zeroed(patterns->count, sizeof *search->twin);
+    search->twin = keel_allocate(patterns->count, sizeof *search->twin);
     for (uint32_t i = 0; i < patterns->count; i++) {
         struct keel_span anchor = patterns->at[i].anchor;
         if (join_twin(search, &firsts, i))
@@ -227,7 +227,7 @@ void keel_search_destroy(struct keel_search *search)
 
 struct keel_searcher *keel_searcher_create(const struct keel_search *search)
 {
-    struct keel_searcher *searcher = keel_zeroed(1, sizeof *searcher);
+    struct keel_searcher *searcher = keel_allocate(1, sizeof *searcher);
     searcher->search = search;
     keel_libraries.hs_alloc_scratch(search->short_anchors,
                                     &searcher->scratch); /* without it, every search fails */

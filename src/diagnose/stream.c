@@ -47,7 +47,7 @@ char *keel_stream_slurp(struct keel_stream *stream, size_t limit, size_t *length
     size_t room = 0;
     for (*length = 0; *length == room && room <= limit;) {
         room = KEEL_LESSER(2 * room + KEEL_STREAM_HEAD, limit + 1);
-        text = keel_resized(text, room + 1, 1);
+        text = keel_reallocate(text, room + 1);
         *length += keel_stream_read(stream, text + *length, room - *length);
     }
     if (*length > limit)

@@ -131,7 +131,7 @@ static void keep_latest_job(struct keel_trace *trace)
 
 int keel_trace_read(char *const *paths, size_t count, struct keel_trace **trace_out, struct keel_error *err)
 {
-    struct keel_trace *trace = keel_zeroed(1, sizeof *trace);
+    struct keel_trace *trace = keel_allocate(1, sizeof *trace);
     int rc = KEEL_OK;
     for (size_t i = 0; i < count && rc == KEEL_OK; i++)
         rc = add_path(trace, paths[i], err);

@@ -143,7 +143,7 @@ static void read_archive(struct parcel *parcel, struct keel_stream *stream, cons
 {
     struct archive *archive = new_archive();
     struct archive_entry *entry;
-    struct feed *feed = keel_zeroed(1, sizeof *feed);
+    struct feed *feed = keel_allocate(1, sizeof *feed);
     feed->stream = stream;
     int rc =
         archive ? keel_libraries.archive_read_open(archive, feed, NULL, feed_archive, NULL) : ARCHIVE_FATAL;

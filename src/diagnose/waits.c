@@ -203,8 +203,8 @@ static int64_t find_timeout(const struct stage *stage)
 
 static enum keel_blame ask(struct stage *stage, struct keel_scene scene)
 {
-    void *scratch = keel_zeroed(keel_blame_scratch(&scene), 1);
-    bool *guilty = keel_zeroed(scene.count, sizeof *guilty);
+    void *scratch = keel_allocate(keel_blame_scratch(&scene), 1);
+    bool *guilty = keel_allocate(scene.count, sizeof *guilty);
     enum keel_blame grounds = keel_blame(&scene, scratch, guilty);
     for (size_t i = 0; i < scene.count; i++)
         if (guilty[i])
@@ -220,7 +220,7 @@ static bool blame_odd_setting(struct keel_case *c, struct keel_verdict *verdict,
 {
     struct keel_verdict odd = {0};
     struct stage stage = {.c = c, .verdict = &odd, .count = c->processes.count};
-    struct keel_activity *activities = keel_zeroed(stage.count, sizeof *activities);
+    struct keel_activity *activities = keel_allocate(stage.count, sizeof *activities);
     const struct keel_clue *example = NULL;
     for (size_t i = 0; i < stage.count; i++)
         activities[i].doing = KEEL_DOING_APART;
@@ -340,8 +340,8 @@ void keel_blame_waits(struct keel_case *c, struct keel_verdict *verdict, const s
     for (int32_t rank = 0; rank < c->world; rank++)
         keel_process_of_rank(c, rank);
     stage.count = c->processes.count;
-    stage.waits = keel_zeroed(stage.count, sizeof *stage.waits);
-    stage.activities = keel_zeroed(stage.count, sizeof *stage.activities);
+    stage.waits = keel_allocate(stage.count, sizeof *stage.waits);
+    stage.activities = keel_allocate(stage.count, sizeof *stage.activities);
     gather_waits(&stage);
     describe_activities(&stage);
     judge(&stage);

@@ -9,7 +9,7 @@ void keel_pmi_send(struct bufferevent *channel, struct keel_pmi_message message)
 {
     if (bufferevent_write(channel, &message, sizeof message) < 0 ||
         (message.data && bufferevent_write(channel, message.data, message.size) < 0))
-        keel_or_abort(NULL);
+        keel_out_of_memory();
 }
 
 void keel_pmi_receive(struct bufferevent *channel, void (*take)(void *, const struct keel_pmi_message *),

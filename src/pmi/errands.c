@@ -45,7 +45,9 @@ void keel_pmi_give_up(struct keel_pmi_server *server, const char *why)
 
 void keel_pmi_report(struct keel_pmi_server *server, enum keel_pmi_finding kind, json_t *finding)
 {
-    char *text = keel_or_abort(json_dumps(finding, JSON_COMPACT));
+    char *text = json_dumps(finding, JSON_COMPACT);
+    if (!text)
+        keel_out_of_memory();
     keel_pmi_send(server->channel,
                   (struct keel_pmi_message){
                       .kind = KEEL_PMI_FINDING, .number = kind, .data = text, .size = strlen(text)});
@@ -128,6 +130,6 @@ void keel_pmi_fence(struct keel_pmi_server *server, struct keel_pmi_party party,
     if (bufferevent_write(server->channel, &fence, sizeof fence) < 0 ||
         bufferevent_write(server->channel, places, places_size) < 0 ||
         bufferevent_write(server->channel, part ? part : "", size) < 0)
-        keel_or_abort(NULL);
+        keel_out_of_memory();
     free(places);
 }

@@ -99,7 +99,7 @@ static int init(struct keel_pmi_server *server, keel_pmi_upcalls *open_upcalls, 
 /* "a,b" and "0,1;2,3", from which the library derives each node's ranks and each rank's host. */
 static int add_maps(const struct keel_pmi_server *server, struct infos *infos, struct keel_error *err)
 {
-    struct evbuffer *nodes = keel_or_abort(evbuffer_new()), *ranks = keel_or_abort(evbuffer_new());
+    struct evbuffer *nodes = evbuffer_new(), *ranks = evbuffer_new();
     char *node_map = NULL, *rank_map = NULL;
     for (int place = 0; place < server->places; place++) {
         evbuffer_add_printf(nodes, "%s%s", place ? "," : "", name_of(server, place));

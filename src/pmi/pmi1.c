@@ -35,8 +35,7 @@ static long number_in(const char *line, const char *name)
 
 static void store(struct keel_pmi_server *server, const char *key, const char *value)
 {
-    if (json_object_set_new_nocheck(server->keys, key, json_string_nocheck(value)) < 0)
-        keel_or_abort(NULL);
+    json_object_set_new_nocheck(server->keys, key, json_string_nocheck(value));
 }
 
 /* Runs of nodes with equally many ranks. If that is too long to get, MPICH compares host names instead. */

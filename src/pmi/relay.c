@@ -167,7 +167,7 @@ bool keel_pmi_relay_read(struct keel_pmi_client *client)
         return read_greeting(client, input);
     for (struct frame frame; has_frame(input, &frame);) {
         size_t size = sizeof frame + ntohl(frame.size);
-        char *bytes = keel_or_abort(evbuffer_pullup(input, (ssize_t)size));
+        char *bytes = (char *)evbuffer_pullup(input, (ssize_t)size);
         if (note_request(client, frame.tag, bytes + sizeof frame, ntohl(frame.size))) {
             evbuffer_remove_buffer(input, bufferevent_get_output(client->inner), size);
         } else {

@@ -111,12 +111,13 @@ int keel_pmi_serve(int channel)
     if (keel_socket_receive(channel, &first_byte, 1, &size, &server.listener, NULL) != KEEL_OK ||
         server.listener < 0 || evutil_make_socket_nonblocking(channel) < 0)
         return EXIT_FAILURE;
-    server.base = keel_or_abort(event_base_new());
-    server.keys = keel_or_abort(json_object());
-    server.accepting = keel_or_abort(
-        event_new(server.base, server.listener, EV_READ | EV_PERSIST, keel_pmi_clients_on_accept, &server));
-    server.ticking = keel_or_abort(event_new(server.base, -1, EV_PERSIST, on_tick, &server));
-    server.channel = keel_or_abort(bufferevent_socket_new(server.base, channel, 0));
+    if (!(server.base = event_base_new()))
+        keel_out_of_memory();
+    server.keys = json_object();
+    server.accepting =
+        event_new(server.base, server.listener, EV_READ | EV_PERSIST, keel_pmi_clients_on_accept, &server);
+    server.ticking = event_new(server.base, -1, EV_PERSIST, on_tick, &server);
+    server.channel = bufferevent_socket_new(server.base, channel, 0);
     bufferevent_setcb(server.channel, on_readable, NULL, on_closed, &server);
     bufferevent_enable(server.channel, EV_READ);
     event_base_dispatch(server.base);

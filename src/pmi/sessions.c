@@ -9,8 +9,7 @@ struct bufferevent *keel_pmi_connection(struct keel_pmi_server *server, int fd)
 {
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     evutil_make_socket_nonblocking(fd);
-    struct bufferevent *connection =
-        keel_or_abort(bufferevent_socket_new(server->base, fd, BEV_OPT_CLOSE_ON_FREE));
+    struct bufferevent *connection = bufferevent_socket_new(server->base, fd, BEV_OPT_CLOSE_ON_FREE);
     bufferevent_enable(connection, EV_READ);
     return connection;
 }

@@ -244,7 +244,6 @@ pmix_server_module_t *keel_pmi_upcalls_open(struct keel_pmi_server *server)
     host = server;
     if (pipe2(requests, O_CLOEXEC) < 0)
         return NULL;
-    event_add(keel_or_abort(event_new(server->base, requests[0], EV_READ | EV_PERSIST, on_request, NULL)),
-              NULL);
+    event_add(event_new(server->base, requests[0], EV_READ | EV_PERSIST, on_request, NULL), NULL);
     return &module.known;
 }

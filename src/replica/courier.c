@@ -154,7 +154,7 @@ static int work(struct keel_courier *courier, struct keel_error *err)
             continue;
         keel_bell_sleep(bell, ticket, KEEL_LESSER(keel_net_rest(courier->meeting.net), LONGEST_SLEEP));
         if (*bell == ticket && keel_client_lost(courier->client))
-            return KEEL_EENDED;
+            return keel_client_fail_lost(courier->client, err);
     }
 }
 
@@ -189,10 +189,11 @@ int keel_courier_run(void)
     if (rc == KEEL_OK && (rc = find_neighbours(&courier, &err)) == KEEL_OK &&
         (rc = open_net(&courier, &err)) == KEEL_OK)
         rc = work(&courier, &err);
-    if (rc != KEEL_EENDED && rc != KEEL_EPEER && courier.board)
+    bool is_fatal = rc != KEEL_EENDED && rc != KEEL_EPEER && courier.board;
+    if (is_fatal)
         keel_client_fatal(courier.client, courier.board->epoch,
                           rc == KEEL_ENOMEM ? KEEL_FAULT_MEMORY : KEEL_FAULT_LINK, NULL, 0, err.text);
-    else if (rc != KEEL_EENDED)
+    if (rc != KEEL_EENDED && (!is_fatal || keel_client_lost(courier.client)))
         fprintf(stderr, "keel: %s\n", err.text);
     clean_up(&courier);
     return rc != KEEL_EENDED;

@@ -3,8 +3,10 @@
 #include <errno.h>
 #include <poll.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -15,11 +17,12 @@
 struct keel_client {
     int socket;
     pthread_mutex_t asking; /* answers carry no number, so there is one request at a time */
+    _Atomic int broken_by;  /* an errno value, or 0 */
 };
 
 int keel_client_open(const char *socket_name, struct keel_client **client_out, struct keel_error *err)
 {
-    struct keel_client *client = malloc(sizeof *client);
+    struct keel_client *client = calloc(1, sizeof *client);
     if (!client)
         return keel_fail_nomem(err);
     int rc = keel_socket_connect(socket_name, &client->socket, err);
@@ -41,14 +44,31 @@ void keel_client_close(struct keel_client *client)
     free(client);
 }
 
+/* After a lost notice the job would wait for ever, and after an unread answer each request would get the
+ * answer to the one before. So the connection ends, and with it this process's part in the job. */
+static void break_off(struct keel_client *client)
+{
+    atomic_compare_exchange_strong(&client->broken_by, &(int){0}, errno ? errno : EIO);
+    shutdown(client->socket, SHUT_RDWR);
+}
+
+int keel_client_fail_lost(const struct keel_client *client, struct keel_error *err)
+{
+    if (client && client->broken_by)
+        return keel_fail(err, KEEL_ESYS, "cannot use the job's socket: %s", strerror(client->broken_by));
+    return keel_fail(err, KEEL_EENDED, "the job is over: its agent is gone");
+}
+
 int keel_client_ask(struct keel_client *client, const struct keel_message *request,
                     struct keel_message *answer, struct keel_error *err)
 {
     pthread_mutex_lock(&client->asking);
     int rc = keel_message_send(client->socket, request, err);
-    if (rc == KEEL_OK)
-        rc = keel_message_receive(client->socket, answer, err);
+    if (rc == KEEL_OK && (rc = keel_message_receive(client->socket, answer, err)) == KEEL_ESYS)
+        break_off(client);
     pthread_mutex_unlock(&client->asking);
+    if (rc == KEEL_EENDED && client->broken_by)
+        return keel_client_fail_lost(client, err);
     if (rc == KEEL_OK && answer->header.code < 0) {
         rc = keel_fail(err, answer->header.code, "%s", (const char *)answer->payload);
         keel_message_clear(answer);
@@ -58,8 +78,9 @@ int keel_client_ask(struct keel_client *client, const struct keel_message *reque
 
 void keel_client_tell(struct keel_client *client, const struct keel_message *notice)
 {
-    if (client)
-        keel_message_send(client->socket, notice, NULL);
+    int rc = client ? keel_message_send(client->socket, notice, NULL) : KEEL_OK;
+    if (rc != KEEL_OK && rc != KEEL_EENDED)
+        break_off(client);
 }
 
 void keel_client_fatal(struct keel_client *client, uint32_t epoch, enum keel_fault_kind kind,
@@ -76,6 +97,9 @@ void keel_client_fatal(struct keel_client *client, uint32_t epoch, enum keel_fau
         notice.header.fatal.culprits = count;
         notice.payload = payload;
         notice.size = list_size + text_size;
+    } else {
+        notice.payload = (void *)text;
+        notice.size = text_size;
     }
     keel_client_tell(client, &notice);
     free(payload);

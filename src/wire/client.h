@@ -13,7 +13,7 @@ void keel_client_close(struct keel_client *client);
 int keel_client_ask(struct keel_client *client, const struct keel_message *request,
                     struct keel_message *answer, struct keel_error *err);
 
-/* Send a notice. It can only fail if the agent is gone, which every wait finds out for itself. */
+/* Send a notice. If that fails the connection is lost, which every wait finds out for itself. */
 void keel_client_tell(struct keel_client *client, const struct keel_message *notice);
 
 /* Have the agent end the job for a reason that no recovery can cure, and blame these world ranks.
@@ -21,5 +21,6 @@ void keel_client_tell(struct keel_client *client, const struct keel_message *not
 void keel_client_fatal(struct keel_client *client, uint32_t epoch, enum keel_fault_kind kind,
                        const int *culprits, int count, const char *text);
 
-/* Whether the agent has died. */
+/* Whether the agent has died or the connection has broken; and the error that says which. */
 bool keel_client_lost(const struct keel_client *client);
+int keel_client_fail_lost(const struct keel_client *client, struct keel_error *err);

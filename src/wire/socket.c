@@ -146,6 +146,7 @@ int keel_socket_receive(int socket, void *data, size_t capacity, size_t *size_ou
         memcpy(&fd, CMSG_DATA(rights), sizeof fd);
     if (packet.msg_flags & (MSG_TRUNC | MSG_CTRUNC)) {
         keel_close(&fd);
+        errno = packet.msg_flags & MSG_TRUNC ? EMSGSIZE : EMFILE;
         return keel_fail(err, KEEL_ESYS, "%s",
                          packet.msg_flags & MSG_TRUNC ? "oversized message on the job's socket"
                                                       : "out of file descriptors; raise `ulimit -n`");

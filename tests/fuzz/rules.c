@@ -18,7 +18,7 @@ static void on_hit(void *found, uint32_t pattern, const char *at)
 static void check_search(const struct keel_search *search, const struct keel_patterns *patterns)
 {
     char *text = exact_copy(log_part->text, log_part->size);
-    bool *found = keel_zeroed(patterns->count, sizeof *found);
+    bool *found = keel_allocate(patterns->count, sizeof *found);
     struct keel_searcher *searcher = keel_searcher_create(search);
     struct keel_line line = {.start = text, .message = text, .end = text + log_part->size};
     CHECK(keel_search(searcher, (struct keel_span){text, log_part->size}, on_hit, found));

@@ -13,7 +13,7 @@ static struct keel_rules rules;
 static const struct keel_rule *rule_for(const char *text)
 {
     struct keel_logs logs = {.rules = &rules};
-    struct keel_reader *reader = keel_zeroed(1, sizeof *reader);
+    struct keel_reader *reader = keel_allocate(1, sizeof *reader);
     struct keel_line line;
     const char *focus;
     reader->logs = &logs;
@@ -61,12 +61,12 @@ static void every_anchor_is_found_at_every_alignment(void **state)
         keel_search_create(&rules.patterns, (struct keel_span){"Engine iteration", 16}, &search, NULL),
         KEEL_OK);
     struct keel_searcher *searcher = keel_searcher_create(search);
-    int *hits = keel_zeroed(rules.patterns.count, sizeof *hits);
+    int *hits = keel_allocate(rules.patterns.count, sizeof *hits);
     for (size_t i = 0; i < rules.patterns.count; i++) {
         struct keel_span anchor = rules.patterns.at[i].anchor;
         for (size_t lead = 0; lead < 8; lead++) {
             size_t length = lead + anchor.length + (lead < 4 ? 0 : 400); /* the vector loop needs room */
-            char *text = keel_zeroed(length, 1);
+            char *text = keel_allocate(length, 1);
             memcpy(text + lead, anchor.at, anchor.length);
             hits[i] = 0;
             assert_true(keel_search(searcher, (struct keel_span){text, length}, count_hit, hits));
@@ -164,7 +164,7 @@ static void cut_lines_are_read_within_bounds(void **state)
     KEEL_EACH (pattern, rules.patterns) {
         const char *example = rules.all.at[pattern->rule].examples.at[0];
         for (size_t length = 1; length <= strlen(example); length++) {
-            char *copy = memcpy(keel_resized(NULL, length, 1), example, length);
+            char *copy = memcpy(keel_reallocate(NULL, length), example, length);
             struct keel_line line;
             keel_line_read(&line, copy, copy + length);
             keel_pattern_match(pattern, &line, &line.fields);

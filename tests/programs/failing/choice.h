@@ -13,15 +13,23 @@
  * made for Keel count: see `programs` in choice.c. */
 #pragma once
 
+#include <dlfcn.h>
 #include <stdbool.h>
 
 #define EXPORTED __attribute__((visibility("default")))
+
+static inline void *look_up(void *_Atomic *known, const char *name)
+{
+    if (!*known)
+        *known = dlsym(RTLD_NEXT, name);
+    return *known;
+}
 
 /* The function that this library's own of that name stands in front of. */
 #define NEXT(name)                                                                                           \
     __extension__({                                                                                          \
         static void *_Atomic next;                                                                           \
-        (__typeof__(&(name)))(next ? next : (next = dlsym(RTLD_NEXT, #name)));                               \
+        (__typeof__(&(name)))look_up(&next, #name);                                                          \
     })
 
 /* Whether the caller must fail now. If so errno is set. */

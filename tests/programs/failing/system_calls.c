@@ -4,7 +4,6 @@
  * read from a pipe or an eventfd, and so on. */
 #undef _FORTIFY_SOURCE
 #include <dirent.h>
-#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
