@@ -17,7 +17,7 @@ SEEDS = ROOT / "tests/fuzz/seeds"
 # The strings of these files are a target's dictionary.
 SOURCES = {
     "checkpoint": "checkpoint/*.c",
-    "control": "agent/console.c",
+    "control": "../tests/fuzz/control/*.c",
     "logs": "diagnose/*.c",
     "mpi_conf": "base/*mpi*.c",
     "one_sided": "rma/server.c",

@@ -1,5 +1,6 @@
 #include "job/record.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -65,15 +66,18 @@ static int read_entries(int fd, struct entries *list, struct keel_error *err)
     struct keel_record_summary summary = {0};
     struct stat area;
     size_t offset = sizeof summary;
-    int rc =
-        fstat(fd, &area) == 0 && area.st_size == 0 ? KEEL_OK : keel_memfd_read(fd, &summary, offset, 0, err);
+    if (fstat(fd, &area) < 0)
+        return keel_fail(err, KEEL_ESYS, "cannot read the record of the prologue: %s", strerror(errno));
+    int rc = area.st_size == 0 ? KEEL_OK : keel_memfd_read(fd, &summary, offset, 0, err);
     list->summary.cut = summary.cut;
     while (rc == KEEL_OK && list->summary.entries < summary.entries) {
         struct keel_record_key key;
         if ((rc = keel_memfd_read(fd, &key, sizeof key, offset, err)) != KEEL_OK)
             break;
-        struct entry *entry = append(list, &key);
         size_t size = key.kept ? key.op.size : 0;
+        if (size > (size_t)area.st_size)
+            return keel_fail(err, KEEL_EINVAL, "the record of the prologue is damaged");
+        struct entry *entry = append(list, &key);
         rc = entry ? keel_memfd_read(fd, entry->data, size, offset + sizeof key, err) : keel_fail_nomem(err);
         offset += sizeof key + size;
     }

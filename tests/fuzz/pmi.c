@@ -149,39 +149,34 @@ static void look_at_connections(void)
     }
 }
 
-static bool is(const struct part *part, const char *event)
-{
-    return strncmp(part->name, event, strlen(event)) == 0;
-}
-
 static void play(const struct part *part)
 {
-    int number = *part->name ? (unsigned char)part->name[strlen(part->name) - 1] % CONNECTIONS : 0;
+    int number = KEEL_GREATER(part_number(part), 0) % CONNECTIONS;
     struct keel_pmi_client *client = connections[number];
-    if (is(part, "rank")) {
+    if (part_is(part, "rank")) {
         if (!client)
             keel_pmi_clients_on_accept(-1, EV_READ, &pmi);
         connections[number] = client ? client : pmi.clients;
         receive(connections[number]->outer, part->text, part->size);
-    } else if (is(part, "library") && client && client->inner) {
+    } else if (part_is(part, "library") && client && client->inner) {
         receive(client->inner, part->text, part->size);
-    } else if (is(part, "close") && client) {
+    } else if (part_is(part, "close") && client) {
         keel_pmi_client_on_event(client->outer, BEV_EVENT_EOF, client);
-    } else if (is(part, "question")) {
+    } else if (part_is(part, "question")) {
         tell((struct keel_pmi_message){.kind = KEEL_PMI_QUESTION, .size = part->size, .data = part->text});
-    } else if (is(part, "result") && pmi.errands) {
+    } else if (part_is(part, "result") && pmi.errands) {
         tell((struct keel_pmi_message){KEEL_PMI_RESULT, 0, pmi.errands->id, number == 0, part->size,
                                        part->text});
-    } else if (is(part, "exited")) {
+    } else if (part_is(part, "exited")) {
         tell((struct keel_pmi_message){.kind = KEEL_PMI_EXITED, .number = number % pmi.size});
-    } else if (is(part, "blamed")) {
+    } else if (part_is(part, "blamed")) {
         tell((struct keel_pmi_message){.kind = KEEL_PMI_BLAMED, .number = number % 2});
-    } else if (is(part, "tick")) {
+    } else if (part_is(part, "tick")) {
         clock_seconds += 1 << 2 * number;
         on_tick(-1, EV_TIMEOUT, &pmi);
     }
     look_at_connections();
-    all_served &= !is(part, "rank") || (connections[number] && connections[number]->rank >= 0);
+    all_served &= !part_is(part, "rank") || (connections[number] && connections[number]->rank >= 0);
 }
 
 static void start(void)

@@ -1,5 +1,6 @@
 #include "harness/fuzz.h"
 
+#include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -68,6 +69,17 @@ const struct part *part_named(const struct input *input, const char *name)
         if (strcmp(input->parts[i].name, name) == 0)
             return &input->parts[i];
     return NULL;
+}
+
+bool part_is(const struct part *part, const char *word)
+{
+    return strncmp(part->name, word, strlen(word)) == 0;
+}
+
+int part_number(const struct part *part)
+{
+    size_t length = strlen(part->name);
+    return length > 0 && isdigit((unsigned char)part->name[length - 1]) ? part->name[length - 1] - '0' : -1;
 }
 
 struct memory_file memory_file_of(const void *data, size_t size)

@@ -27,6 +27,10 @@ bool fuzz_bytes(const char *data, size_t size);
 /* The first part with this name, or NULL. */
 const struct part *part_named(const struct input *input, const char *name);
 
+/* For names like "close 2": whether it begins with the word, and the digit that it ends in, or -1. */
+bool part_is(const struct part *part, const char *word);
+int part_number(const struct part *part);
+
 #define CHECK(condition) ((condition) ? (void)0 : check_failed(#condition, __FILE__, __LINE__))
 _Noreturn void check_failed(const char *condition, const char *file, int line);
 
