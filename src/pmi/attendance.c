@@ -291,8 +291,10 @@ static void judge(struct keel_pmi_server *server, struct keel_pmi_circle *circle
 static void on_roll(struct keel_pmi_server *server, void *context, const void *data, size_t size)
 {
     struct keel_pmi_circle *circle = context;
-    if (data && size)
-        keel_bytes_append(&circle->absences, data, size - size % sizeof(struct absence));
+    const struct absence *absences = data;
+    for (size_t i = 0; absences && i < size / sizeof *absences; i++)
+        if (keel_pmi_is_rank(server, absences[i].rank))
+            keel_bytes_append(&circle->absences, &absences[i], sizeof *absences);
     if (--circle->unanswered > 0)
         return;
     judge(server, circle);
@@ -313,11 +315,21 @@ static void call_roll(struct keel_pmi_server *server, struct keel_pmi_circle *ci
     free(places);
 }
 
+static bool is_sound_alarm(const struct keel_pmi_server *server, const struct alarm *alarm, size_t size)
+{
+    if (size < sizeof *alarm || size - sizeof *alarm != (size_t)alarm->count * sizeof(int32_t))
+        return false;
+    const int32_t *ranks = (const int32_t *)(alarm + 1);
+    for (int i = 0; i < alarm->count; i++)
+        if (!keel_pmi_is_rank(server, ranks[i]) || (i > 0 && ranks[i] <= ranks[i - 1]))
+            return false;
+    return true;
+}
+
 void keel_pmi_attendance_on_question(struct keel_pmi_server *server, const struct keel_pmi_message *question)
 {
     const struct alarm *alarm = question->data;
-    if (question->size < sizeof *alarm ||
-        question->size - sizeof *alarm != (size_t)alarm->count * sizeof(int32_t))
+    if (!is_sound_alarm(server, alarm, question->size))
         return;
     struct keel_pmi_circle *circle =
         circle_of(server, (struct keel_pmi_party){alarm->count, (const int32_t *)(alarm + 1)});

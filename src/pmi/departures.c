@@ -92,10 +92,20 @@ static void on_anyone_vanished(struct keel_pmi_server *server, void *context, co
         report_abort(server, &inquest->call);
 }
 
+/* It may have come from another node. */
+static bool is_sound_abort(const struct keel_pmi_server *server, const struct keel_pmi_abort *call)
+{
+    size_t length = 0;
+    while (length < sizeof call->text - 1 && isprint((unsigned char)call->text[length]))
+        length++;
+    return call->text[length] == '\0' && keel_pmi_is_rank(server, call->rank) &&
+           (call->finding == KEEL_PMI_GONE || call->finding == KEEL_PMI_ABORTING);
+}
+
 void keel_pmi_departures_on_question(struct keel_pmi_server *server, const struct keel_pmi_message *question)
 {
     const struct keel_pmi_abort *call = question->data;
-    bool is_abort = question->size == sizeof *call;
+    bool is_abort = question->size == sizeof *call && is_sound_abort(server, call);
     keel_pmi_answer(server, question->id, "", !is_abort && first_vanished(server));
     if (!is_abort || server->inquest.call.topic)
         return;

@@ -141,6 +141,11 @@ void keel_pmi_waits_time_out(struct keel_pmi_server *server);
 void keel_pmi_attendance_on_tick(struct keel_pmi_server *server);
 void keel_pmi_attendance_on_question(struct keel_pmi_server *server, const struct keel_pmi_message *question);
 
+static inline bool keel_pmi_is_rank(const struct keel_pmi_server *server, int rank)
+{
+    return rank >= 0 && rank < server->world;
+}
+
 static inline struct keel_pmi_rank *keel_pmi_rank_of(const struct keel_pmi_server *server, int rank)
 {
     return rank >= server->first && rank - server->first < server->size ? &server->ranks[rank - server->first]

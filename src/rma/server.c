@@ -41,7 +41,7 @@ static size_t packed_size(const struct service *service, const struct keel_packe
 static bool is_sound_run(const struct service *service, const struct keel_packed_run *run)
 {
     enum keel_rma_type type = service->request->type;
-    if (run->count == 0 ||
+    if (run->count == 0 || run->size == 0 ||
         !keel_run_fits(run->offset, run->size, run->count, run->stride, service->part->size))
         return false;
     uint64_t alignment = run->offset | (run->count > 1 ? run->stride : 0);

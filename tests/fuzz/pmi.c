@@ -1,6 +1,7 @@
 /* The server of PMI-1 and PMIx, as place 0 of a job with two ranks on each of two nodes. Parts are events:
  *   rank N, library N, close N   bytes from connection N's rank or from libpmix, and the end of it
- *   question, result             from the other node's server, and to the last errand that is open
+ *   question                     from the other node's server
+ *   result N, silence N          the end of the errand that is N before the last
  *   exited N, blamed N, tick     from the agent, and a second on the clock
  * Nothing listens and no loop runs: bytes are put into the connections' buffers. */
 #include <sys/eventfd.h>
@@ -32,8 +33,10 @@ int __wrap_clock_gettime(clockid_t clock, struct timespec *now)
     return 0;
 }
 
-bool __wrap_keel_pmi_library_start(struct keel_pmi_server *server)
+bool __wrap_keel_pmi_library_start(struct keel_pmi_server *server,
+                                   pmix_server_module_t *(*open_upcalls)(struct keel_pmi_server *))
 {
+    (void)open_upcalls;
     return !server->failed;
 }
 
@@ -161,12 +164,12 @@ static void play(const struct part *part)
     } else if (part_is(part, "library") && client && client->inner) {
         receive(client->inner, part->text, part->size);
     } else if (part_is(part, "close") && client) {
-        keel_pmi_client_on_event(client->outer, BEV_EVENT_EOF, client);
+        bufferevent_trigger_event(client->outer, BEV_EVENT_EOF, 0);
     } else if (part_is(part, "question")) {
         tell((struct keel_pmi_message){.kind = KEEL_PMI_QUESTION, .size = part->size, .data = part->text});
-    } else if (part_is(part, "result") && pmi.errands) {
-        tell((struct keel_pmi_message){KEEL_PMI_RESULT, 0, pmi.errands->id, number == 0, part->size,
-                                       part->text});
+    } else if (part_is(part, "result") || part_is(part, "silence")) {
+        tell((struct keel_pmi_message){KEEL_PMI_RESULT, 0, pmi.last_errand - (uint64_t)number,
+                                       part_is(part, "result"), part->size, part->text});
     } else if (part_is(part, "exited")) {
         tell((struct keel_pmi_message){.kind = KEEL_PMI_EXITED, .number = number % pmi.size});
     } else if (part_is(part, "blamed")) {
@@ -197,8 +200,8 @@ static void start(void)
 
 static void stop(void)
 {
-    while (pmi.errands)
-        end_errand(&pmi, &(struct keel_pmi_message){.id = pmi.errands->id});
+    for (uint64_t id = 1; pmi.errands; id++)
+        keel_pmi_on_answered(&pmi, &(struct keel_pmi_message){.id = id});
     for (struct keel_pmi_client *client; (client = pmi.clients); free(client)) {
         pmi.clients = client->next;
         keel_pmi_waits_drop(client);

@@ -135,7 +135,8 @@ static struct keel_span ranks_of(const struct keel_cluster *cluster)
     struct keel_scene scene = keel_cluster_scene(cluster);
     if (!scene.view)
         return (struct keel_span){0};
-    struct keel_span ranks = keel_roster_ranks(scene.roster, keel_scene_seat(scene, keel_self(cluster)->node)->place);
+    struct keel_span ranks =
+        keel_roster_ranks(scene.roster, keel_scene_seat(scene, keel_self(cluster)->node)->place);
     return (struct keel_span){ranks.first, KEEL_LESSER(ranks.count, RANKS)};
 }
 
@@ -180,7 +181,8 @@ static void append_blob(struct keel_bytes *frame, const struct keel_cluster *sen
         struct keel_item item = event_of(sender, ranks_of(sender).first, KEEL_EV_DIED);
         item.report = sender->outbox.last + 1;
         keel_items_append(frame, item, NULL, 0);
-    } else if (view && (type == KEEL_PACKET_PROPOSE || type == KEEL_PACKET_COMMIT || type == KEEL_PACKET_VOTE)) {
+    } else if (view &&
+               (type == KEEL_PACKET_PROPOSE || type == KEEL_PACKET_COMMIT || type == KEEL_PACKET_VOTE)) {
         keel_bytes_append(frame, view->data, view->size);
         struct keel_item news = {.kind = KEEL_ITEM_NOTE, .number = keel_view_in(view)->news_count + 1};
         keel_items_append(frame, news, NULL, 0);
@@ -214,8 +216,9 @@ static void take_frame(struct keel_cluster *receiver, const struct part *part)
         frame.data[place] = part->text[at + 2];
     }
     memcpy(&packet, frame.data, sizeof packet);
-    packet.blob =
-        frame.size > sizeof packet ? keel_blob_of(frame.data + sizeof packet, frame.size - sizeof packet) : NULL;
+    packet.blob = frame.size > sizeof packet
+                      ? keel_blob_of(frame.data + sizeof packet, frame.size - sizeof packet)
+                      : NULL;
     keel_cluster_on_packet(receiver, job.now_ns, &packet);
     keel_blob_drop(packet.blob);
     keel_bytes_free(&frame);
@@ -236,7 +239,9 @@ static void play_at(int node, const struct part *part)
     else if (part_is(part, "answer"))
         answer_round(cluster);
     else if (part_is(part, "order"))
-        report(cluster, (struct keel_item){.kind = KEEL_ITEM_ORDER, .order = {.strategy = byte_at(part, 0), .node = byte_at(part, 1)}});
+        report(cluster,
+               (struct keel_item){.kind = KEEL_ITEM_ORDER,
+                                  .order = {.strategy = byte_at(part, 0), .node = byte_at(part, 1)}});
     else if (part_is(part, "ranks"))
         for (int rank = ranks.first; rank < ranks.first + ranks.count; rank++)
             report(cluster, event_of(cluster, rank, byte_at(part, 0)));

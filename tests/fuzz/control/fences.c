@@ -25,7 +25,8 @@ static void deliver_all(void)
     for (bool moved = true; moved;) {
         moved = false;
         for (int place = 0; place < PLACES; place++) {
-            for (struct keel_fence_packet packet; keel_fences_next_packet(places[place], &packet); moved = true) {
+            for (struct keel_fence_packet packet; keel_fences_next_packet(places[place], &packet);
+                 moved = true) {
                 if (packet.to >= 0 && packet.to < PLACES)
                     keel_fences_on_packet(places[packet.to], &packet);
                 keel_blob_drop(packet.blob);
@@ -40,14 +41,15 @@ static void enter(int place, uint8_t choices)
     static const int32_t some[] = {0, 2, 3};
     bool of_all = !(choices & 2);
     if (of_all || place != 1)
-        keel_fences_enter(places[place], &(struct keel_fence_entry){.name = of_all,
-                                                                    .places = of_all ? NULL : some,
-                                                                    .count = of_all ? PLACES : KEEL_COUNT_OF(some),
-                                                                    .shape = choices & 1,
-                                                                    .part = &place,
-                                                                    .size = sizeof place,
-                                                                    .patience = PATIENCE,
-                                                                    .may_have_missed = choices & 4});
+        keel_fences_enter(places[place],
+                          &(struct keel_fence_entry){.name = of_all,
+                                                     .places = of_all ? NULL : some,
+                                                     .count = of_all ? PLACES : KEEL_COUNT_OF(some),
+                                                     .shape = choices & 1,
+                                                     .part = &place,
+                                                     .size = sizeof place,
+                                                     .patience = PATIENCE,
+                                                     .may_have_missed = choices & 4});
 }
 
 static void take_letter(struct keel_fences *fences, const struct part *part)
@@ -60,7 +62,8 @@ static void take_letter(struct keel_fences *fences, const struct part *part)
     CHECK(memcmp(written, part->text, sizeof written) == 0);
     size_t size = part->size - KEEL_LETTER_SIZE;
     struct keel_blob *data = size ? keel_blob_of(part->text + KEEL_LETTER_SIZE, size) : NULL;
-    keel_fences_on_packet(fences, &(struct keel_fence_packet){letter.from, letter.to, letter.id, letter.type, letter.step, data});
+    keel_fences_on_packet(fences, &(struct keel_fence_packet){letter.from, letter.to, letter.id, letter.type,
+                                                              letter.step, data});
     keel_blob_drop(data);
 }
 

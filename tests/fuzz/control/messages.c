@@ -24,7 +24,8 @@ static bool take_message(struct keel_store *store, const struct part *part)
     if (keel_message_receive(ends[1], &message, NULL) != KEEL_OK)
         return false;
     CHECK(message.size < part->size && ((char *)message.payload)[message.size] == '\0');
-    bool served = message.header.type != KEEL_MSG_STORE || keel_store_serve(store, &message, &answer, NULL) == KEEL_OK;
+    bool served =
+        message.header.type != KEEL_MSG_STORE || keel_store_serve(store, &message, &answer, NULL) == KEEL_OK;
     free(exact_copy(answer.payload, answer.size));
     keel_message_clear(&message);
     return served;
@@ -69,7 +70,8 @@ static bool take_standings(const struct part *part)
         return false;
     memcpy(ranks, part->text, sizeof ranks);
     size_t size = part->size - sizeof ranks;
-    struct keel_accounts accounts = {exact_copy(part->text + sizeof ranks, size), size / sizeof *accounts.items};
+    struct keel_accounts accounts = {exact_copy(part->text + sizeof ranks, size),
+                                     size / sizeof *accounts.items};
     for (size_t i = 0; i < accounts.count; i++)
         accounts.items[i].rank &= WORLD - 1; /* the survey keeps no others */
     keel_accounts_sort(accounts);
