@@ -325,6 +325,10 @@ def test_every_torchrun_flag_is_known():
         ("run -n 4 --", "no command to run"),
         ("config train.py", 'only flags, not "train.py"'),
         ("rnu", "did you mean `keel run`?"),
+        ("train.py", "use `keel run train.py ...`"),
+        ("-n 4 train.py", "use `keel run -n ...`"),
+        ("--verison", "did you mean `keel --version`?"),
+        ("help rnu", "did you mean `keel run`?"),
         ("diag", "did you mean `keel diagnose`?"),
         ("ctl save", "`keel ctl --help` lists them"),
         ("ctl stop", "`keel ctl --help` lists them"),
@@ -356,6 +360,13 @@ def test_help_lists_every_spelling_despite_a_bad_variable(command):
     assert result.returncode == 0 and command in keel("--help").stdout
     for setting in settings().values():
         assert all(spelling in result.stdout for spelling in setting["flags"] + setting["variables"])
+
+
+@pytest.mark.parametrize(
+    "command", ["run", "status", "ctl", "export", "config", "diagnose", "parse", "trace"]
+)
+def test_help_takes_a_command(command):
+    assert keel("help", command).stdout.startswith(f"Usage: keel {command} ")
 
 
 def test_the_version_is_the_packages():

@@ -36,16 +36,33 @@ static void print_usage(FILE *out)
     fputs("\n`keel COMMAND --help` describes a command; `keel --version` prints the release.\n", out);
 }
 
+static const struct command *find_command(const char *name)
+{
+    for (size_t i = 0; i < KEEL_COUNT_OF(commands); i++)
+        if (strcmp(name, commands[i].name) == 0)
+            return &commands[i];
+    return NULL;
+}
+
+/* A flag or a file, as torchrun and mpirun take them. */
+static bool belongs_to_run(const char *word)
+{
+    return word[0] == '-' || strpbrk(word, "./");
+}
+
 static int refuse_unknown(const char *name)
 {
     struct keel_suggestion suggestion = {.typed = name};
-    for (size_t i = 0; i < KEEL_COUNT_OF(commands); i++)
+    for (size_t i = 0; i < KEEL_COUNT_OF(commands) && !belongs_to_run(name); i++)
         keel_suggestion_offer(&suggestion, commands[i].name);
     keel_suggestion_offer(&suggestion, "--help");
     keel_suggestion_offer(&suggestion, "--version");
     if (suggestion.nearest)
         return keel_cli_fail(KEEL_CLI_BAD_USAGE, "unknown command \"%s\"; did you mean `keel %s`?", name,
                              suggestion.nearest);
+    if (belongs_to_run(name))
+        return keel_cli_fail(KEEL_CLI_BAD_USAGE,
+                             "unknown command \"%s\"; to start a job, use `keel run %s ...`", name, name);
     return keel_cli_fail(KEEL_CLI_BAD_USAGE, "unknown command \"%s\"; `keel --help` lists the commands",
                          name);
 }
@@ -66,9 +83,13 @@ int main(int argc, char **argv)
         return KEEL_CLI_BAD_USAGE;
     }
     const char *name = argv[1];
-    for (size_t i = 0; i < KEEL_COUNT_OF(commands); i++)
-        if (strcmp(name, commands[i].name) == 0)
-            return commands[i].run(argc - 2, argv + 2);
+    const struct command *command = find_command(name);
+    if (command)
+        return command->run(argc - 2, argv + 2);
+    if (strcmp(name, "help") == 0 && argc > 2) {
+        command = find_command(argv[2]);
+        return command ? command->run(1, (char *[]){"--help", NULL}) : refuse_unknown(argv[2]);
+    }
     if (strcmp(name, "courier") == 0) /* the agent's own, and not listed */
         return keel_cli_courier(argc - 2, argv + 2);
     if (strcmp(name, "pmi") == 0) /* likewise */

@@ -8,7 +8,12 @@ static int print_help(void)
 {
     puts("Usage: keel run [FLAGS] [--] COMMAND [ARGUMENTS]\n"
          "Start COMMAND once for each rank, watch the ranks, and recover from their faults.\n"
-         "COMMAND is a program or a Python script. Flags end at the first word that is not one.\n");
+         "COMMAND is a program or a Python script. Flags end at the first word that is not one.\n\n"
+         "Most jobs need few flags: `keel run -n 4 --checkpoint-dir saved train.py` starts 4 ranks, saves\n"
+         "them on SIGTERM, and resumes when it is run again. Several machines also need --nnodes,\n"
+         "--node-rank and --master-addr, except under srun.\n\n"
+         "Exits with 0 if the job finished, 1 if it failed, 2 for bad usage, and 75 if it is saved and\n"
+         "worth starting again.\n");
     keel_settings_print_help(stdout);
     return keel_cli_finish_output();
 }
