@@ -31,7 +31,10 @@ def wait_listening(job, node):
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 0, 2)])
 def test_nodes_start_in_any_order(cluster, order):
-    job = cluster([1, 1, 1], *shell("echo rank $RANK"), order=[])
+    """No heartbeat falls due within the test, so a node that has come too early must call again by itself."""
+    job = cluster(
+        [1, 1, 1], "--node-timeout", "1d", "--join-timeout", "1d", *shell("echo rank $RANK"), order=[]
+    )
     for node in order:
         assert not job.pids()
         job.start(node)

@@ -255,8 +255,13 @@ static void on_master_failed(struct keel_peers *peers, enum keel_link_end end, c
     if (end == KEEL_LINK_REJECTED && !agent->begun) {
         keel_agent_give_up(agent, "cannot join the job%s", peers->master_trouble);
         keel_agent_leave(agent, KEEL_EXIT_USAGE);
-    } else if (first && !agent->begun) {
+        return;
+    }
+    if (first && !agent->begun)
         keel_log(KEEL_INFO, "waiting for node 0%s", peers->master_trouble);
+    if (end == KEEL_LINK_REFUSED && !agent->begun && agent->cluster) {
+        keel_cluster_on_hangup(agent->cluster, keel_now(), 0, 0, true);
+        keel_membership_act(agent);
     }
 }
 

@@ -10,8 +10,11 @@
 /* `absence` is KEEL_PRESENT for a link that has only closed. */
 static void on_absence(struct keel_cluster *c, int node, uint64_t member, enum keel_absence absence)
 {
-    if (!c->committed && !c->controller)
+    if (!c->committed && !c->controller) {
+        if (node == 0 && absence == KEEL_REFUSING)
+            keel_joining_on_refusal(c);
         return;
+    }
     if (node < 0 || node >= c->options.self.nodes || (!absence && c->redials++ >= REDIALS_PER_TICK))
         return;
     if (c->controller)
@@ -199,6 +202,8 @@ void keel_cluster_on_timer(struct keel_cluster *c, int64_t now_ns)
     set_time(c, now_ns);
     if (!c->over && now_ns >= c->tick_at_ns)
         tick(c);
+    if (!c->over && now_ns >= c->joining.redial_at_ns)
+        keel_joining_redial(c);
     settle(c);
 }
 
@@ -241,7 +246,7 @@ int64_t keel_cluster_wake_at(const struct keel_cluster *c)
     if (c->over)
         return KEEL_NEVER;
     int64_t controller_ns = c->controller ? keel_controller_wake_at(c) : KEEL_NEVER;
-    return KEEL_LESSER(c->tick_at_ns, controller_ns);
+    return KEEL_LESSER(KEEL_LESSER(c->tick_at_ns, c->joining.redial_at_ns), controller_ns);
 }
 
 bool keel_cluster_is_adrift(const struct keel_cluster *c)

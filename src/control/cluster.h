@@ -74,7 +74,8 @@ void keel_cluster_on_packet(struct keel_cluster *cluster, int64_t now_ns, const 
 void keel_cluster_on_report(struct keel_cluster *cluster, int64_t now_ns, struct keel_item report,
                             const void *text, size_t size);
 
-/* The link to a member has closed; or, if `refused`, nothing listens at its contact. */
+/* The link to a member has closed; or, if `refused`, nothing listens at its contact. Before it has joined,
+ * an agent calls node 0 as member 0. */
 void keel_cluster_on_hangup(struct keel_cluster *cluster, int64_t now_ns, int node, uint64_t member,
                             bool refused);
 

@@ -59,6 +59,7 @@ struct keel_cluster {
 
     struct {
         int64_t unanswered_ns;
+        int64_t began_ns, redial_at_ns; /* the latter is KEEL_NEVER unless node 0 has refused a call */
         uint64_t invited_until, addressed_until, roster_spreads_until; /* ticks */
         bool answered, asked;
     } joining;
@@ -146,6 +147,8 @@ void keel_controller_drop(struct keel_cluster *c);
 /* joining.c */
 void keel_joining_begin(struct keel_cluster *c);
 void keel_joining_tick(struct keel_cluster *c);
+void keel_joining_on_refusal(struct keel_cluster *c);
+void keel_joining_redial(struct keel_cluster *c);
 void keel_joining_on_packet(struct keel_cluster *c, const struct keel_packet *packet);
 void keel_founding_drop(struct keel_cluster *c);
 

@@ -12,6 +12,9 @@
 /* How long the founding waits for spare nodes once all others are there. They can join later. */
 #define TICKS_FOR_SPARES 40
 #define ROSTER_FAN_OUT 4
+/* Calls to a node 0 that does not listen yet: all nodes together make at most 10,000 a second. */
+#define LEAST_TIME_TO_REDIAL (5 * KEEL_MS)
+#define TIME_TO_REDIAL_PER_NODE (100 * KEEL_US)
 
 struct keel_founding {
     int64_t waited_ns;
@@ -118,6 +121,8 @@ static void apply_to(struct keel_cluster *c, const struct keel_seat *whom)
 
 void keel_joining_begin(struct keel_cluster *c)
 {
+    c->joining.began_ns = c->now_ns;
+    c->joining.redial_at_ns = KEEL_NEVER;
     if (keel_self(c)->node != 0) {
         apply_to(c, &(struct keel_seat){0});
         return;
@@ -125,6 +130,22 @@ void keel_joining_begin(struct keel_cluster *c)
     c->founding =
         keel_allocate(1, sizeof *c->founding + (size_t)c->options.self.nodes * sizeof(struct applicant));
     enrol(c, &c->options.self);
+}
+
+/* The pause adds a sixteenth to the wait for node 0, until the ticks come sooner. */
+void keel_joining_on_refusal(struct keel_cluster *c)
+{
+    int64_t pause_ns = LEAST_TIME_TO_REDIAL + c->options.self.nodes * TIME_TO_REDIAL_PER_NODE +
+                       (c->now_ns - c->joining.began_ns) / 16;
+    if (!c->founding && c->now_ns + pause_ns < c->tick_at_ns)
+        c->joining.redial_at_ns = c->now_ns + pause_ns;
+}
+
+void keel_joining_redial(struct keel_cluster *c)
+{
+    c->joining.redial_at_ns = KEEL_NEVER;
+    if (!c->job)
+        apply_to(c, &(struct keel_seat){0});
 }
 
 static void give_up_founding(struct keel_cluster *c)
