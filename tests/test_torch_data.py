@@ -97,6 +97,15 @@ def test_kills_around_the_ends_of_epochs_and_failures_in_workers(run, unbroken):
     assert "planned failure at sample 6" in job.stderr and "DataLoader worker (pid" in job.stderr
 
 
+@pytest.mark.soak
+def test_a_recovery_is_not_called_exact_if_one_ranks_loader_gives_another_batch(run):
+    job = run("-n", 3, TRAINING, 8, "list,list,unseeded", "2:update:2", "1:update:5")
+    assert [event["exact"] for event in job.events("recovered")] == [False, True]
+    assert (
+        "rank 2 loaded batch 1 of epoch 0 again" in job.stderr and "may now take another course" in job.stderr
+    )
+
+
 def same_as_unbroken(run, job, script, *arguments):
     (job.folder / "enough").touch()
     got = results(job.finish(), RANKS)

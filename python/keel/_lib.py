@@ -87,6 +87,7 @@ _PLAIN: dict[str, tuple[Any, list[Any]]] = {
     "keel_binding_use_faulthandler": (None, [_P, c_int, c_int]),
     "keel_binding_report_stuck": (None, [_P, c_char_p]),
     "keel_binding_set_foreign": (None, [_P]),
+    "keel_binding_set_drifted": (None, [_P]),
     "keel_binding_calls": (c_uint64, [_P]),
     "keel_binding_replaying": (c_bool, [_P]),
     "keel_binding_only_announce": (None, [_P]),

@@ -167,7 +167,7 @@ static void on_resume(const struct plea *plea)
     json_t *isolated = json_object_get(plea->fields, "isolated");
     struct keel_event event = event_of(plea, KEEL_EV_RESTORED);
     event.count = (int)json_array_size(isolated);
-    event.ready.drifted = !is_set(plea, "exact");
+    event.drifted = !is_set(plea, "exact");
     event.ready.frontier = KEEL_GREATER((uint64_t)number_in(plea->fields, "reached"), event.step) + 1;
     if (event.count > 0 && is_set(plea, "first"))
         keel_report_note(plea->agent, note_of_event("isolated", json_pack("{s:O}", "ranks", isolated)));

@@ -147,8 +147,8 @@ static struct keel_event readiness(const struct keel_page *page, const struct ke
                                          .written_in = {page->written_in[0], page->written_in[1]},
                                          .frontier = page->frontier,
                                          .first = header->ready.first,
-                                         .replaceable = header->ready.replaceable,
-                                         .drifted = header->ready.drifted}};
+                                         .replaceable = header->ready.replaceable},
+                               .drifted = header->ready.drifted};
 }
 
 static void on_absent(struct keel_agent *agent, int waiter, const struct keel_header *header)
@@ -182,8 +182,10 @@ static void take_notice_of_rank(struct keel_connection *connection, const struct
         event = (struct keel_event){.type = KEEL_EV_TIMEOUT, .timeout_ns = header->timeout_ns};
         break;
     case KEEL_MSG_STEP_DONE:
-        event = (struct keel_event){
-            .type = KEEL_EV_STEP_DONE, .step = header->done.step, .stepping_ns = header->done.stepping_ns};
+        event = (struct keel_event){.type = KEEL_EV_STEP_DONE,
+                                    .step = header->done.step,
+                                    .stepping_ns = header->done.stepping_ns,
+                                    .drifted = header->done.drifted};
         break;
     case KEEL_MSG_HALTED:
         event = (struct keel_event){

@@ -60,7 +60,7 @@ static void on_restored(struct keel_recovery *r, const struct keel_event *ev, st
     r->phase = RUNNING;
     r->wake_at_ns = KEEL_NEVER;
     course->resumed_epoch = course->epoch;
-    course->drifted = ev->ready.drifted;
+    course->drifted = ev->drifted;
     act->resume = true;
     act->from = course->resume = (struct keel_resume){.generation = ev->step, .frontier = ev->ready.frontier};
 }

@@ -44,7 +44,7 @@ static bool is_stale(const struct keel_course *course, const struct keel_item *i
            (is_event(item, KEEL_EV_PROTECTS) && course->protects) ||
            (is_event(item, KEEL_EV_TIMEOUT) && item->event.timeout_ns <= course->job_timeout_ns) ||
            (is_event(item, KEEL_EV_READY) && item->event.epoch <= course->resumed_epoch &&
-            !item->event.ready.drifted && item->event.ready.replaceable) ||
+            !item->event.drifted && item->event.ready.replaceable) ||
            (is_event(item, KEEL_EV_HALTED) &&
             (item->event.epoch < course->epoch || item->event.halt <= course->released)) ||
            (is_event(item, KEEL_EV_STEP_DONE) && course->running && !course->recovering);

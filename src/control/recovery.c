@@ -261,7 +261,7 @@ static void resume(struct keel_recovery *r, struct keel_actions *act)
 static void on_ready(struct keel_recovery *r, const struct keel_event *ev, struct keel_actions *act)
 {
     struct member *member = &r->members[ev->rank];
-    r->course.drifted |= ev->ready.drifted && r->course.looped;
+    r->course.drifted |= ev->drifted && r->course.looped;
     r->course.replaceable &= ev->ready.replaceable;
     if (ev->epoch != r->course.epoch || r->phase != GATHERING)
         return;
@@ -316,6 +316,7 @@ static void finish_recovery(struct keel_recovery *r, const struct keel_event *ev
 
 static void on_step_done(struct keel_recovery *r, const struct keel_event *ev, struct keel_actions *act)
 {
+    r->course.drifted |= ev->drifted && r->course.recovering;
     if (ev->epoch != r->course.epoch)
         return;
     act->running = !r->course.running;

@@ -63,13 +63,14 @@ struct keel_event {
     uint64_t step;               /* STEP_DONE, HALTED; DIED, where it may be KEEL_NO_STEP */
     bool from_outside;           /* DIED: by a signal that programs do not cause themselves */
     bool after_loop;             /* DIED */
+    bool drifted;                /* READY, STEP_DONE, RESTORED: the run may differ from an unbroken one */
     uint32_t abilities;          /* CUSTODY: a bit for each strategy */
     int64_t timeout_ns;          /* TIMEOUT; CUSTODY: on one epoch of a recovery */
     int64_t stepping_ns;         /* STEP_DONE: how long the epoch's steps have taken */
     int64_t busy_until_ns;       /* TIMER: until when some rank has declared long work */
     struct {
         uint64_t held[2], frontier;
-        bool replaceable, drifted;
+        bool replaceable;
         uint32_t written_in[2];
         uint64_t first; /* the loop's first step */
     } ready;

@@ -31,8 +31,8 @@ int keel_job_agree(struct keel_job *job, struct keel_ballot ballot, uint64_t *wi
     uint64_t own[DIGESTS] = {ballot.plan, ballot.state.layout, ballot.state.content};
     /* The maxima of a value and of its complement give its range in one reduction. */
     struct {
-        uint64_t wish, any_listed, highest[DIGESTS], lowest_inverted[DIGESTS];
-    } vote = {.wish = ballot.wish, .any_listed = ballot.listed};
+        uint64_t wish, any_listed, drifted, highest[DIGESTS], lowest_inverted[DIGESTS];
+    } vote = {.wish = ballot.wish, .any_listed = ballot.listed, .drifted = job->loop.drifted};
     for (int i = 0; i < DIGESTS; i++) {
         vote.highest[i] = own[i];
         vote.lowest_inverted[i] = ~own[i];
@@ -41,6 +41,7 @@ int keel_job_agree(struct keel_job *job, struct keel_ballot ballot, uint64_t *wi
     if (rc != KEEL_OK)
         return rc;
     *wish = vote.wish;
+    job->loop.drifted = vote.drifted; /* The first rank to report the step speaks for all. */
     if (vote.highest[PLAN] != ~vote.lowest_inverted[PLAN])
         return keel_job_compare(job, &own[PLAN], "has another first or last step than the other ranks", err);
     if (vote.highest[LAYOUT] != ~vote.lowest_inverted[LAYOUT])

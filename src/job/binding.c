@@ -83,6 +83,11 @@ void keel_binding_set_foreign(struct keel_job *job)
     job->foreign = true;
 }
 
+void keel_binding_set_drifted(struct keel_job *job)
+{
+    job->loop.drifted = true;
+}
+
 uint64_t keel_binding_calls(const struct keel_job *job)
 {
     return job->page->calls;

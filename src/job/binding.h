@@ -74,6 +74,9 @@ KEEL_API void keel_binding_report_stuck(struct keel_job *job, const char *text);
 /* The job also communicates through something that a replacement cannot rejoin. */
 KEEL_API void keel_binding_set_foreign(struct keel_job *job);
 
+/* A repeated step has taken another course than at first, so the recovery is not exact. */
+KEEL_API void keel_binding_set_drifted(struct keel_job *job);
+
 /* How many operations this process has started. */
 KEEL_API uint64_t keel_binding_calls(const struct keel_job *job);
 

@@ -39,7 +39,7 @@ static int save_mended(struct keel_job *job, struct keel_error *err)
     struct keel_loop *loop = &job->loop;
     int rc =
         keel_snapshot_write(&job->snapshots, &job->regions, loop->next, job->epoch, loop->generation, err);
-    loop->record.drifted = true;
+    loop->drifted = true;
     return rc;
 }
 

@@ -30,6 +30,7 @@ struct keel_loop {
     bool stepped;             /* a step has been begun since the start or the last recovery */
     bool settled;             /* the agent knows that the interrupted step, or else the first, is finished */
     bool copying;             /* `generation` is not yet known to be at every buddy */
+    bool drifted;             /* the run may differ from an unbroken one, and the agent has yet to hear */
     bool stop;
     _Atomic bool troubled; /* it has reported an error, and has yet to load a snapshot */
     uint32_t halt;         /* that all ranks keep before the next step, or 0 */

@@ -48,8 +48,10 @@ static void report_step(struct keel_job *job)
     struct keel_message notice = keel_message_of(KEEL_MSG_STEP_DONE, job->epoch);
     notice.header.done.step = loop->next - 1;
     notice.header.done.stepping_ns = keel_now() - loop->stepping_from_ns;
+    notice.header.done.drifted = loop->drifted;
     keel_client_tell(job->client, &notice);
     loop->settled = true;
+    loop->drifted = false;
 }
 
 /* The barrier at the end of the loop. It is given up if `give_up` is set. */
@@ -202,8 +204,8 @@ static int await_decision(struct keel_job *job, struct keel_resume *resume, stru
     struct keel_message ready = keel_message_of(KEEL_MSG_READY, job->epoch);
     ready.header.ready.replaceable = job->loop.record.whole && !job->foreign;
     ready.header.ready.first = job->loop.first;
-    ready.header.ready.drifted = job->loop.record.drifted;
-    job->loop.record.drifted = false;
+    ready.header.ready.drifted = job->loop.drifted;
+    job->loop.drifted = false;
     keel_client_tell(job->client, &ready);
     int rc = keel_engine_await(job->engine, KEEL_WAIT_LOOP, is_resumed, job, KEEL_NEVER, err);
     /* No later decision can have replaced this one, as it would need this rank to be ready again. */
@@ -249,6 +251,7 @@ static int seal_record(struct keel_job *job, struct keel_record *record, struct 
         job->page->recorded_in = 0;
     atomic_thread_fence(memory_order_release); /* as for a snapshot's slot */
     int rc = keel_record_seal(record, &job->loop.record, err);
+    job->loop.drifted = job->loop.record.drifted;
     if (writes && rc == KEEL_OK)
         job->page->recorded_in = job->epoch;
     return rc;

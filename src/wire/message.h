@@ -149,6 +149,7 @@ struct keel_header {
         struct {
             uint64_t step;
             int64_t stepping_ns; /* since it began its first step of the epoch */
+            uint8_t drifted;     /* some rank has found that a repeated step took another course */
         } done;
         struct {
             int32_t occasion, news;

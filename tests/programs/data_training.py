@@ -35,7 +35,7 @@ if kind in loaders.PREPARED:
 
     loader = Accelerator(cpu=True).prepare(loaders.PREPARED[kind](rank, world))
 else:
-    loader = (loaders.MAKERS | loaders.TOGETHER)[kind](rank, world)
+    loader = (loaders.MAKERS | loaders.TOGETHER | loaders.FAULTY)[kind](rank, world)
 if kind == "stateful":
     state["loader"] = loader  # Needless, but people will.
 loads = itertools.count()  # Each worker counts its own.

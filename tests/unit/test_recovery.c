@@ -41,7 +41,7 @@ static struct keel_event readiness(int rank, uint64_t held0, uint64_t held1, uin
     return (struct keel_event){.type = KEEL_EV_READY,
                                .rank = rank,
                                .epoch = epoch,
-                               .ready = {{held0, held1}, frontier, true, false, {0}, 0}};
+                               .ready = {{held0, held1}, frontier, true, {0}, 0}};
 }
 
 static struct keel_actions finish_step(uint64_t step)

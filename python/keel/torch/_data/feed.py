@@ -198,6 +198,7 @@ class Feed:
             found = self._replay(position.origin, None)
         self._parts.load(present)
         if found != position.fingerprint:
+            _lib.library().keel_binding_set_drifted(self._job.handle)
             print(
                 f"keel: rank {self._job.rank} loaded batch {position.taken - 1} of epoch {position.epoch} "
                 "again and got another, so the run will differ from an unbroken one: the data has changed, "
