@@ -24,7 +24,7 @@ TEST_BUILD=$(1) $(BIN)/pytest -n $(TEST_JOBS) -m '$(3)' $(4)
 endef
 
 .PHONY: all demo python venv venv-examples venv-torchft build-mindspore
-.PHONY: test test-builds test-plain test-asan test-tsan test-aarch64 soak bench lint format clean
+.PHONY: test test-builds test-plain test-asan test-tsan test-aarch64 soak chaos bench lint format clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -69,6 +69,14 @@ build-aarch64/sysroot: scripts/aarch64-sysroot
 soak: packages-test python venv-examples build-mindspore
 	$(call build,build,-DKEEL_TESTS=ON)
 	$(BIN)/pytest -m soak
+
+# Seeded faults on real jobs, such as `make chaos WORKLOADS=c SEED=100 SEEDS=50`.
+chaos: WORKLOADS := c ddp fsdp2
+chaos: SEED := 0
+chaos: SEEDS := 10
+chaos: packages-test python
+	$(call build,build,-DKEEL_TESTS=ON)
+	$(BIN)/python tests/chaos.py $(WORKLOADS) --seed $(SEED) --seeds $(SEEDS) --jobs $(TEST_JOBS) $(ROUNDS:%=--rounds %)
 
 bench: packages-bench python venv-examples venv-torchft
 	$(call build,build,-DKEEL_BENCH=ON)

@@ -56,6 +56,11 @@ def parent(pid):
     return int(_stat(pid)[1])
 
 
+def children(*pids):
+    everyone = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    return [pid for pid in everyone if parent(pid) in pids]
+
+
 def is_alive(pid):
     return state(pid) not in "ZX"
 
@@ -74,8 +79,7 @@ def freeze_tree(*roots):
         # A parent in vfork stays in state D until its child runs on.
         wait_until(lambda level=level: all(state(pid) in "TtDZX" for pid in level), "stop of the processes")
         frozen += level
-        everyone = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-        level = [pid for pid in everyone if parent(pid) in level]
+        level = children(*level)
     return frozen
 
 
@@ -83,6 +87,22 @@ def kill_tree(*roots):
     pids = freeze_tree(*roots)
     signal_each(reversed(pids), signal.SIGKILL)
     wait_until(lambda: not any(map(is_alive, pids)), "end of the killed processes")
+
+
+class Tail:
+    """Reads a file as it grows, for waits that would otherwise read a long one again and again."""
+
+    def __init__(self, path):
+        self._path, self._offset = path, 0
+
+    def new_lines(self):
+        if not self._path.exists() or self._path.stat().st_size == self._offset:
+            return []
+        with open(self._path, "rb") as file:
+            file.seek(self._offset)
+            lines = file.read().split(b"\n")[:-1]
+        self._offset += sum(len(line) + 1 for line in lines)
+        return lines
 
 
 class Job:

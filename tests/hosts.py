@@ -72,22 +72,37 @@ class Network(contextlib.ExitStack):
             self.close()
             raise
 
-    def cut(self, *nodes):
-        """Drop every packet between these hosts and the others, without a word to either side."""
+    def cut(self, *nodes, percent=100, one_way=False):
+        """Drop the packets between these hosts and the others, without a word to either side.
+
+        With `one_way`, only those that they send.
+        """
         ports = "{" + ", ".join(f"port{node}" for node in nodes) + "}"
-        for inside, outside in ("iifname", "oifname"), ("oifname", "iifname"):
-            self._run(
-                self._switch,
-                self._nft,
-                f"add rule bridge cuts forward {inside} {ports} {outside} != {ports} drop",
-            )
+        chance = f"numgen random mod 100 < {percent}" * (percent < 100)
+        for inside, outside in [("iifname", "oifname"), ("oifname", "iifname")][: 1 if one_way else 2]:
+            rule = f"{inside} {ports} {outside} != {ports} {chance} drop"
+            self._run(self._switch, self._nft, f"add rule bridge cuts forward {rule}")
+
+    @contextlib.contextmanager
+    def delay(self, node, milliseconds):
+        """Hold up what a host receives. A kernel without netem makes it queue for a slow link instead."""
+        qdisc, port = (find_program("tc"), "qdisc"), ("dev", f"port{node}", "root")
+        try:
+            self._run(self._switch, *qdisc, "add", *port, "netem", "delay", f"{milliseconds}ms")
+        except RuntimeError:
+            bucket = "rate", "8mbit", "burst", "8kb", "latency", f"{milliseconds}ms"
+            self._run(self._switch, *qdisc, "add", *port, "tbf", *bucket)
+        try:
+            yield
+        finally:
+            self._run(self._switch, *qdisc, "delete", *port)
 
     def block(self, one, other, spared_port):
         """Drop the packets between two hosts, but for those of connections to one TCP port."""
+        # As sets, since nft 1.0.6 joins two plain comparisons into one that spares no packet.
+        other_ports = f"tcp sport != {{0, {spared_port}}} tcp dport != {{0, {spared_port}}}"
         for a, b in (one, other), (other, one):
-            rule = (
-                f"iifname port{a} oifname port{b} tcp sport != {spared_port} tcp dport != {spared_port} drop"
-            )
+            rule = f"iifname port{a} oifname port{b} {other_ports} drop"
             self._run(self._switch, self._nft, f"add rule bridge cuts forward {rule}")
 
     def bar(self, caller, callee, spared_port=0):
