@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import shutil
 import signal
 import struct
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +24,7 @@ STEPS = 5
 JOB = PROGRAMS / "faulty_small", STEPS
 RANKS = 3
 NEVER = 0
+SIDE_BY_SIDE = 8  # Trials mostly wait.
 EIO, ENOMEM, ENOSPC = map(os.strerror, (errno.EIO, errno.ENOMEM, errno.ENOSPC))
 
 
@@ -46,6 +49,8 @@ class Victim:
     calls: str
     node: int = 0
     skips_repeats: bool = False
+    lasting: bool = False
+    """Every later call fails too."""
 
 
 class Trial:
@@ -54,7 +59,7 @@ class Trial:
     def __init__(self, folder, stage, scene, victim, at):
         self.folder, self.stage, self.scene, self.victim, self.at = folder, stage, scene, victim, at
         self.agents = []
-        self.complaint = None
+        self.complaint, self.announced = None, set()
         self._record = folder.with_suffix(".record")
         self._record.touch()
         in_shm = set(os.listdir("/dev/shm"))
@@ -65,6 +70,11 @@ class Trial:
         except AssertionError as complaint:
             self.complaint = str(complaint).partition("\n")[0]
         self._read_record()
+        self._record.unlink()
+
+    def outcome(self):
+        statuses = sorted({job.process.returncode for job in self.agents})
+        return f"status {'/'.join(map(str, statuses))}" if self.call else "not reached"
 
     def report(self):
         where = subprocess.run(
@@ -86,7 +96,7 @@ class Trial:
         failing = {
             "FAILING_PROCESS": self.victim.process,
             "FAILING_CALLS": self.victim.calls,
-            "FAILING_AT": self.at,
+            "FAILING_AT": f"{self.at}{'+' * self.victim.lasting}",
             "FAILING_RECORD": self._record,
         }
         if self.victim.skips_repeats:
@@ -152,9 +162,11 @@ class Trial:
         """Nodes rightly wait for minutes for one that has failed before it joined."""
         victim = self.agents[self.victim.node]
         wait_until(lambda: victim.process.poll() is not None, "end of the job")
-        for job in self.agents:
-            if not any(event["event"] != "finished" for each in (victim, job) for event in events_of(each)):
-                job.process.terminate()
+        for node, job in enumerate(self.agents):
+            began = any(event["event"] != "finished" for each in (victim, job) for event in events_of(each))
+            if job is not victim and not began:
+                self.cluster.kill(node)
+        self.agents = [self.cluster[node] for node in self.cluster.nodes()]
 
     def _judge(self, new_in_shm):
         self._read_record()
@@ -171,8 +183,14 @@ class Trial:
 
         assert set(results_in(said)) <= self.stage.results, "the result is wrong"
         assert 0 not in statuses or set(results_in(said)) == self.stage.results, "the result is missing"
-        announced = {Path(event["path"]) for event in events if event["event"] == "checkpoint"}
+        announced = self.announced = {
+            Path(event["path"]) for event in events if event["event"] == "checkpoint"
+        }
         assert SAVED not in statuses or announced, "the status is 75 with no checkpoint"
+        if statuses == {1} and self.scene.strike and not self.victim.lasting:
+            assert announced or re.search("cannot write a checkpoint|no checkpoint is written", said), (
+                "nothing is saved"
+            )
         if statuses != {self.scene.status}:
             assert self.call, f"the status is {statuses} though no call failed"
             assert self._names_cause(), "no message names the cause"
@@ -183,7 +201,7 @@ class Trial:
         if self.scene.earlier and statuses == {0} and "damaged" not in said:
             loaded = {event["step"] for event in events if event["event"] == "loaded"}
             assert loaded == {self.scene.earlier}, "the newest checkpoint is passed over"
-        self._judge_checkpoints(announced)
+        self._judge_checkpoints(set(announced))
 
     def _names_cause(self):
         """On the console, unless writing there was what failed."""
@@ -196,8 +214,8 @@ class Trial:
 
     def _may_be_usage(self):
         """A path or a port that the user has chosen cannot be used."""
-        on_path = self.call != "execve" and re.search("logs|saved|events|faulty|python|warm", self.file)
-        return on_path or self.call in ("bind", "listen") or self.cause == EIO
+        on_path = self.cause in (EIO, ENOSPC)
+        return on_path or "saved" in self.file or self.call == "listen"
 
     def _judge_checkpoints(self, announced):
         found = {manifest.parent for manifest in self.folder.glob("**/[0-9]*-step-*/manifest.json")}
@@ -239,6 +257,7 @@ class Stage:
     """What all trials share: the unbroken run's results, and checkpoints to start from."""
 
     def __init__(self, folder):
+        self._folder, self._numbers = folder, itertools.count()
         job = Job(folder / "unbroken", ["-n", RANKS, *JOB]).finish()
         self.results = set(results_in(job.stdout))
         assert len(self.results) == RANKS
@@ -249,6 +268,26 @@ class Stage:
         self.earlier = checkpoints(folder)
         self.script = folder / "warm.py"
         self.script.write_text("import os, sys\nimport keel\nos.execv(sys.argv[1], sys.argv[1:])\n")
+
+    def run(self, scene, victim, at):
+        trial = Trial(self._folder / f"trial{next(self._numbers)}", self, scene, victim, at)
+        if not trial.complaint:
+            shutil.rmtree(trial.folder)
+        return trial
+
+    def count(self, scene, victim):
+        trial = self.run(scene, victim, NEVER)
+        assert not trial.complaint, trial.report()
+        return trial.count
+
+    def sweep(self, scene, victim):
+        """Fail each call in turn. Timing changes their number, so this goes on until one is not reached."""
+        numbers = range(1, self.count(scene, victim) + 1)
+        with ThreadPoolExecutor(SIDE_BY_SIDE) as pool:
+            trials = list(pool.map(lambda at: self.run(scene, victim, at), numbers))
+        while trials and trials[-1].call:
+            trials.append(self.run(scene, victim, len(trials) + 1))
+        return trials
 
     @staticmethod
     def _resume(path):

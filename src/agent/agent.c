@@ -329,7 +329,7 @@ static int live(struct keel_agent *agent, char **command, char **failed_logs)
     if (usable && set_up(agent, &err) != KEEL_OK)
         agent->exit_status = KEEL_EXIT_FAILED;
     else if (!usable || (config->nnodes > 1 && keel_peers_open(agent, &err) != KEEL_OK))
-        agent->exit_status = err.code == KEEL_ENOMEM ? KEEL_EXIT_FAILED : KEEL_EXIT_USAGE;
+        agent->exit_status = keel_is_shortage(errno) ? KEEL_EXIT_FAILED : KEEL_EXIT_USAGE;
     unsetenv(KEEL_TOKEN_VARIABLE);
     if (agent->exit_status)
         keel_agent_give_up(agent, "%s", err.text);

@@ -157,8 +157,7 @@ static int await_exec(pid_t child, int report, const char *name, struct keel_err
     if (TEMP_FAILURE_RETRY(read(report, &cause, sizeof cause)) != sizeof cause)
         return KEEL_OK;
     waitpid(child, NULL, 0);
-    bool is_shortage = cause == ENOMEM || cause == EAGAIN || cause == ENFILE || cause == EMFILE;
-    return keel_fail(err, is_shortage ? KEEL_ESYS : KEEL_EINVAL, "cannot run %s: %s", name,
+    return keel_fail(err, keel_is_shortage(cause) ? KEEL_ESYS : KEEL_EINVAL, "cannot run %s: %s", name,
                      cause == ENOENT    ? "it, or the interpreter that it names, does not exist"
                      : cause == ENOEXEC ? "it is no program for this machine, and has no #! line"
                                         : strerror(cause));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <errno.h>
 #include <keel/keel.h>
 
 /* Describe a failure in err, which may be NULL. Keeps errno. */
@@ -13,3 +14,9 @@ void keel_error_set(struct keel_error *err, int code, const char *format, ...)
 
 /* Hand a stored failure on to err, which may be NULL, and return its code. */
 int keel_error_copy(struct keel_error *err, const struct keel_error *from);
+
+/* Whether an errno value is the machine's trouble, and so no mistake of the user's. */
+static inline bool keel_is_shortage(int cause)
+{
+    return cause == ENOMEM || cause == ENOBUFS || cause == ENFILE || cause == EMFILE;
+}

@@ -1,6 +1,7 @@
 /* What the provider must be told of before its first use: memory, and peers. */
 #include "fabric/net_internal.h"
 
+#include <errno.h>
 #include <rdma/fi_endpoint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,7 +16,7 @@ static int draw_key(const struct fi_domain_attr *domain, uint64_t *key)
     if (domain->mr_mode & FI_MR_PROV_KEY)
         return 0;
     if (getrandom(key, sizeof *key, 0) != sizeof *key)
-        return -FI_EIO;
+        return -errno; /* libfabric takes these numbers for its own */
     *key >>= 64 - 8 * KEEL_LESSER(KEEL_GREATER(domain->mr_key_size, 1), sizeof *key);
     return 0;
 }

@@ -129,6 +129,8 @@ static _Unwind_Reason_Code study_frame(struct _Unwind_Context *frame, void *cont
 
 static bool is_repeat(uint64_t digest)
 {
+    if (at && record->count >= at)
+        return false;
     for (uint64_t i = digest;; i++) {
         uint64_t found = 0;
         if (atomic_compare_exchange_strong(&record->stacks[i % MOST_STACKS], &found, digest) ||
