@@ -28,6 +28,12 @@ def test_kernels_that_wait_for_a_dead_rank_are_aborted(run, unbroken):
     assert "no warm spare" not in job.stderr
 
 
+def test_a_rank_dies_while_the_others_build_their_communicator(run, unbroken):
+    job = run(*NCCL.training("1:connect:0:late"), env=NCCL.env)
+    assert results(job, RANKS) == unbroken
+    assert faults(job) == [("killed", [1])] and starts(job) == [1, 2, 1]
+
+
 @pytest.mark.parametrize(("act", "words"), [("assert", "device-side assert"), ("oom", "CUDA out of memory")])
 def test_a_cuda_error_costs_only_its_own_process(run, unbroken, act, words):
     job = run(*NCCL.training(f"2:launch:2:{act}", f"0:backward:5:{act}"), env=NCCL.env)

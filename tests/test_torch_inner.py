@@ -19,6 +19,7 @@ CHECKS = [
     "collectives.check_functional_collectives",
     "collectives.check_coalesced",
     "features.check_a_coalescing_block_of_mixed_operations",
+    "features.check_a_wait_covers_what_a_future_copies_back",
     "features.check_split_group",
 ]
 MORE_CHECKS = [

@@ -8,8 +8,8 @@ import torch
 def choose(kind):
     if kind != "cuda":
         return torch.device(kind)
-    rank, count = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
-    if count < int(os.environ["LOCAL_WORLD_SIZE"]):
+    rank, count = int(os.environ["RANK"]), torch.cuda.device_count()
+    if count < int(os.environ["WORLD_SIZE"]):
         os.environ["NCCL_HOSTID"] = f"host{rank}"  # NCCL refuses two ranks on one GPU of one host.
     torch.cuda.set_device(rank % count)
     torch.use_deterministic_algorithms(True)

@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import sys
 import time
 from datetime import timedelta
@@ -40,6 +41,9 @@ def strike(place):
     act = plan.strike(place, index)
     if act == "sleep":
         time.sleep(3600)
+    if act == "late":  # The pause only chooses the instant.
+        time.sleep(3)
+        os.kill(os.getpid(), signal.SIGKILL)
     if act == "cut":
         _gloo.abort()
     if act == "unreached":  # What a device that hangs looks like, for machines without one.
@@ -49,6 +53,15 @@ def strike(place):
     if act in gpus.FAULTS:
         gpus.FAULTS[act]()
     return act
+
+
+def find_library(name, find=_connection.find_library):
+    """The last moment before a communicator is built."""
+    strike("connect")
+    return find(name)
+
+
+index, _connection.find_library = 0, find_library
 
 
 def pass_on(loss):

@@ -56,7 +56,7 @@ class InnerWork(dist.Work):
         # Gloo ends messages and some collectives only inside a wait, which must not be repeated.
         self._ends_in_wait = connection.is_gloo and self.is_message
         self._lock = threading.RLock()
-        self._waited = False
+        self._waited = self._delivers_by_future = False
         self._error: _lib.Error | None = None
         self._future: torch.futures.Future[Tensors] | None = None
 
@@ -98,6 +98,8 @@ class InnerWork(dist.Work):
             if self._launched is not None and not self._error and not (self._waited and self._ends_in_wait):
                 try:
                     self._launched.wait()
+                    if self._future and self._delivers_by_future:
+                        self._future.wait()
                 except RuntimeError as error:
                     self._note_failure(error)
             self._waited = True
@@ -176,5 +178,6 @@ class InnerWork(dist.Work):
             ended.value()
         except RuntimeError as error:
             self._note_failure(error)
+        self._delivers_by_future = bool(self._copies)  # On a device, a callback has a stream of its own.
         self._deliver()
         return self._checked_outputs()

@@ -47,6 +47,16 @@ def check_a_coalescing_block_of_mixed_operations():
     same([received, shared], [values(PREVIOUS, (9,)), values(1, (5,))])
 
 
+def check_a_wait_covers_what_a_future_copies_back():
+    mine, expected = values(RANK, (1000, 1000)), total((1000, 1000))
+    for _ in range(10):
+        tensor = strided(mine)
+        work = dist.all_reduce(tensor, async_op=True)
+        work.get_future()
+        work.wait()
+        same(tensor.clone(), expected)
+
+
 def check_split_group():
     ranks = [[SIZE - 1, 0], list(range(1, SIZE - 1))]
     group, members = dist.split_group(split_ranks=ranks), ranks[RANK not in ranks[0]]
