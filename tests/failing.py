@@ -214,8 +214,7 @@ class Trial:
 
     def _may_be_usage(self):
         """A path or a port that the user has chosen cannot be used."""
-        on_path = self.cause in (EIO, ENOSPC)
-        return on_path or "saved" in self.file or self.call == "listen"
+        return self.cause in (EIO, ENOSPC) or self.call == "listen"
 
     def _judge_checkpoints(self, announced):
         found = {manifest.parent for manifest in self.folder.glob("**/[0-9]*-step-*/manifest.json")}

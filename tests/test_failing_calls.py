@@ -19,6 +19,7 @@ KILL = "1:step:3:kill"
 PERIODIC = *IN_DIR, "--checkpoint-every", 4, "--checkpoint-keep", 1
 DUMP = *IN_DIR, "--on-fault", "dump"
 TWO = 2, 1
+SWEEPS_ALL = os.environ.get("TEST_SWEEP") == "all"
 ALLOCATION, JANSSON, OPENSSL, CALL = "allocation", "Jansson allocation", "OpenSSL allocation", "system call"
 
 # Each with its victims: a process or a rank, and after "@" its node if that is not the first.
@@ -60,11 +61,13 @@ def assert_clean(trials):
 
 
 def kinds_of_calls(name, who):
-    """The spare is Python's, and so are its allocations."""
-    if who == "spare":
-        return [CALL]
-    is_agent = who.startswith("agent")
-    return [CALL, ALLOCATION] + [JANSSON] * is_agent + [OPENSSL] * (is_agent and name == "nodes_start")
+    """The spare's allocations are Python's. An agent's are much the same on one node as on several."""
+    if not who.startswith("agent"):
+        return [CALL] if who == "spare" else [CALL, ALLOCATION]
+    if not name.startswith("nodes"):
+        return [CALL, ALLOCATION, JANSSON]
+    more = {"nodes_start": [ALLOCATION, OPENSSL], "nodes_replace": [ALLOCATION]}
+    return [CALL, *([ALLOCATION, JANSSON, OPENSSL] if SWEEPS_ALL else more.get(name, []))]
 
 
 CASES = [
@@ -81,7 +84,7 @@ def test_every_call(stage, capsys, name, who, calls):
     """Where calls are many or runs are slow, repeats from one stack are left to TEST_SWEEP=all."""
     scene = SCENES[name][0]
     is_long = calls in (JANSSON, OPENSSL) or len(scene.nodes) > 1 or scene.warm
-    victim = victim_of(who, calls, skips_repeats=is_long and os.environ.get("TEST_SWEEP") != "all")
+    victim = victim_of(who, calls, skips_repeats=is_long and not SWEEPS_ALL)
     trials = stage.sweep(scene, victim)
     outcomes = sorted(Counter(trial.outcome() for trial in trials).items())
     with capsys.disabled():
@@ -120,6 +123,8 @@ FINDINGS = {
     "a_descriptor_is_not_watched": ("start", "agent", "epoll_ctl"),
     "a_program_is_not_run": ("start", "agent", "execve"),
     "a_log_is_not_looked_at": ("start", "agent", "fstat"),
+    "a_seed_is_not_inherited": ("resume", "0", "calloc"),
+    "a_directory_is_not_listed": ("resume", "agent", "scandir"),
     "a_slot_is_not_opened": ("resume", "agent", "fcntl"),
     "a_key_is_not_drawn": ("nodes_replace", "courier", "getrandom"),
 }

@@ -8,7 +8,8 @@ int keel_path(char path[PATH_MAX], struct keel_error *err, const char *format, .
 
 /* KEEL_ESYS, as "cannot VERB PATH: " and the meaning of errno. */
 #define keel_fail_file(err, verb, path)                                                                      \
-    keel_fail(err, KEEL_ESYS, "cannot %s %s: %s", verb, path, strerror(errno))
+    keel_fail(err, keel_is_shortage(errno) ? KEEL_ENOMEM : KEEL_ESYS, "cannot %s %s: %s", verb, path,        \
+              strerror(errno))
 
 int keel_sync_dir(const char *dir, struct keel_error *err);
 int keel_sync_parent(const char *path, struct keel_error *err);

@@ -26,6 +26,8 @@ static int start(struct keel_group *group, struct keel_op *op, struct keel_reque
         return rc;
     if (record && (rc = keel_record_intercept(record, group, op, &differs)) == KEEL_DONE)
         return request ? keel_request_done(group, request, err) : KEEL_OK;
+    if (rc == KEEL_ENOMEM)
+        return keel_fail_nomem(err);
     if (rc != KEEL_OK) {
         keel_job_tell(job, KEEL_MSG_DIFFERS, differs.text);
         return keel_job_await_end(job, err);

@@ -164,21 +164,29 @@ static const void *inherit(struct keel_record *record, const struct keel_record_
     return alike ? old->data : NULL;
 }
 
-/* A program that may never have a loop must not pay for digests of all that it ever sends. */
-static void note(struct keel_record *record, struct keel_record_key key, struct keel_op *op)
+/* A program that may never have a loop must not pay for digests of all that it ever sends.
+ * Without memory the call fails: a seed that is not kept, or not inherited, would change a resumed run. */
+static int note(struct keel_record *record, struct keel_record_key key, struct keel_op *op,
+                struct keel_error *err)
 {
     struct keel_record_summary *summary = &record->fresh.summary;
     bool fits = key.op.size <= record->limit - record->used;
     key.kept = fits || key.op.size <= KEEL_SMALL_RESULT;
+    summary->cut = summary->cut || summary->entries == MOST_ENTRIES || !(key.kept || record->loop_will_come);
+    if (summary->cut)
+        return KEEL_OK;
+    struct entry *entry = append(&record->fresh, &key);
+    if (!entry && key.op.size > KEEL_SMALL_RESULT) {
+        fits = key.kept = false;
+        entry = append(&record->fresh, &key);
+    }
+    if (!entry)
+        return keel_fail_nomem(err);
     record->used += fits ? key.op.size : 0;
-    bool wanted = !summary->cut && summary->entries < MOST_ENTRIES && (key.kept || record->loop_will_come);
-    struct entry *entry = wanted ? append(&record->fresh, &key) : NULL;
-    if (entry && record->mode == KEEL_PROLOGUE_INHERIT)
+    if (record->mode == KEEL_PROLOGUE_INHERIT)
         entry->inherited = inherit(record, &key);
-    if (entry)
-        hook(op, entry, keep_result);
-    else
-        summary->cut = true;
+    hook(op, entry, keep_result);
+    return KEEL_OK;
 }
 
 void keel_record_expect_loop(struct keel_record *record)
@@ -223,7 +231,7 @@ int keel_record_intercept(struct keel_record *record, const struct keel_group *g
     int rc = KEEL_OK;
     pthread_mutex_lock(&record->lock);
     if (keel_prologue_records(record->mode))
-        note(record, key, op);
+        rc = note(record, key, op, err);
     else
         rc = recall(record, &key, op, err);
     pthread_mutex_unlock(&record->lock);

@@ -22,8 +22,8 @@ void keel_record_close(struct keel_record *record);
 void keel_record_expect_loop(struct keel_record *record);
 
 /* Look at an operation that is about to start, and hook it if its result is to be kept or overridden.
- * Returns KEEL_OK to run it, KEEL_DONE if it has been answered, and KEEL_EMISMATCH if the program did
- * something else here the first time. Safe from any thread. */
+ * Returns KEEL_OK to run it, KEEL_DONE if it has been answered, KEEL_EMISMATCH if the program did
+ * something else here the first time, or KEEL_ENOMEM. Safe from any thread. */
 int keel_record_intercept(struct keel_record *record, const struct keel_group *group, struct keel_op *op,
                           struct keel_error *err);
 

@@ -200,7 +200,8 @@ bool allocation_fails(const char *name)
 {
     if (!record || getpid() != pid)
         return false;
-    unsigned authors = strcmp(calls, "allocation") == 0           ? 1U << KEEL | 1U << LIBRARY
+    unsigned authors = strcmp(calls, "allocation") == 0 || strcmp(calls, name) == 0
+                           ? 1U << KEEL | 1U << LIBRARY
                        : strcmp(calls, "Jansson allocation") == 0 ? 1U << JANSSON
                        : strcmp(calls, "OpenSSL allocation") == 0 ? 1U << OPENSSL
                                                                   : 0;

@@ -2,7 +2,7 @@
  *
  *   FAILING_PROCESS        agent, courier, spare, replacement, or a rank's number for its first process
  *   FAILING_CALLS          "allocation", "Jansson allocation", "OpenSSL allocation", "system call", or the
- *                          name of one system call
+ *                          name of one function
  *   FAILING_AT             which of those fails, counting from 1. With a "+" after it, so do all later ones.
  *   FAILING_SKIPS_REPEATS  if set, a call counts only the first time that Keel makes it with that stack
  *   FAILING_AFTER          if set, a file before whose creation nothing counts
