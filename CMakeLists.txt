@@ -77,6 +77,7 @@ target_include_directories(keel_diagnose SYSTEM PUBLIC ${HYPERSCAN_INCLUDE_DIRS}
 add_library(keel SHARED $<TARGET_OBJECTS:keel_job> $<TARGET_OBJECTS:keel_base>)
 target_link_libraries(keel PRIVATE keel_coll keel_rma keel_state)
 target_link_options(keel PRIVATE -Wl,-z,defs -Wl,-z,now -Wl,-z,nodelete) # it may register an exit handler
+target_link_options(keel PRIVATE -Wl,--version-script=${PROJECT_SOURCE_DIR}/cmake/private.map)
 target_include_directories(keel INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 set_target_properties(keel PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 configure_file(include/keel/keel.h include/keel/keel.h COPYONLY)
