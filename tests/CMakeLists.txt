@@ -14,7 +14,7 @@ foreach(call open mkdir rename unlinkat rmdir write fsync)
 endforeach()
 
 # What the Python tests run as ranks. These see the public interface only.
-foreach(name called collectives faulty lingering one_sided paced scenes sharded)
+foreach(name called collectives faulty lingering one_sided paced resumed scenes sharded)
   keel_program(${name} ${CMAKE_CURRENT_SOURCE_DIR}/programs/${name} keel Threads::Threads m)
 endforeach()
 # Its test builds it against an installation. This tells the linter how to read it.

@@ -1,6 +1,6 @@
 /* One-sided communication: put, get, accumulate, atomics and mutexes, on memory that ranks allocate together.
  *
- * Results and errors are as in keel.h. Sizes and strides are in bytes.
+ * Results, ownership and the promise about releases are as in keel.h. Sizes and strides are in bytes.
  *
  * Targets: `rank` is always a rank of the world, and may be the caller. An address at the target is its
  *   keel_rma_base plus an offset. The other buffer may be any memory of the caller. A target takes no part:
@@ -22,8 +22,8 @@
 extern "C" {
 #endif
 
-struct keel_allocation;
-struct keel_mutexes;
+struct keel_allocation; /* memory of which each member of a group has a part */
+struct keel_mutexes;    /* mutexes of which each member of a group is home to some */
 
 /* ---- Memory ---- */
 
@@ -54,9 +54,11 @@ enum keel_rma_type {
     KEEL_RMA_DOUBLE_COMPLEX = 5,
 };
 
+/* Copy from the caller's memory to the target's. */
 KEEL_API int keel_put(struct keel_job *job, int rank, const void *from, void *to, size_t size, int *ticket,
                       struct keel_error *err);
 
+/* Copy from the target's memory to the caller's. */
 KEEL_API int keel_get(struct keel_job *job, int rank, const void *from, void *to, size_t size, int *ticket,
                       struct keel_error *err);
 
@@ -77,12 +79,15 @@ struct keel_shape {
     } level[KEEL_RMA_LEVELS];
 };
 
+/* keel_put for each piece of the shape. */
 KEEL_API int keel_put_strided(struct keel_job *job, int rank, const void *from, void *to,
                               const struct keel_shape *shape, int *ticket, struct keel_error *err);
 
+/* keel_get for each piece of the shape. */
 KEEL_API int keel_get_strided(struct keel_job *job, int rank, const void *from, void *to,
                               const struct keel_shape *shape, int *ticket, struct keel_error *err);
 
+/* keel_accumulate for each piece of the shape. */
 KEEL_API int keel_accumulate_strided(struct keel_job *job, int rank, enum keel_rma_type type,
                                      const void *scale, const void *from, void *to,
                                      const struct keel_shape *shape, int *ticket, struct keel_error *err);
@@ -93,12 +98,15 @@ struct keel_vector {
     size_t count, size;
 };
 
+/* keel_put for each piece of vectors[0..count). */
 KEEL_API int keel_put_vector(struct keel_job *job, int rank, const struct keel_vector *vectors, size_t count,
                              int *ticket, struct keel_error *err);
 
+/* keel_get for each piece of vectors[0..count). */
 KEEL_API int keel_get_vector(struct keel_job *job, int rank, const struct keel_vector *vectors, size_t count,
                              int *ticket, struct keel_error *err);
 
+/* keel_accumulate for each piece of vectors[0..count). */
 KEEL_API int keel_accumulate_vector(struct keel_job *job, int rank, enum keel_rma_type type,
                                     const void *scale, const struct keel_vector *vectors, size_t count,
                                     int *ticket, struct keel_error *err);
@@ -121,10 +129,12 @@ KEEL_API int keel_rma_barrier(struct keel_group *group, struct keel_error *err);
 
 /* ---- Atomics ---- */
 
-/* `type` is KEEL_RMA_INT32 or KEEL_RMA_INT64. *before, unless it is NULL, gets the value that was there. */
+/* Add to the KEEL_RMA_INT32 or KEEL_RMA_INT64 at an address of the target, and wait for that.
+ * *before, unless it is NULL, gets the value that was there. */
 KEEL_API int keel_fetch_add(struct keel_job *job, int rank, enum keel_rma_type type, void *address,
                             int64_t amount, int64_t *before, struct keel_error *err);
 
+/* The same, but store `value` there. */
 KEEL_API int keel_swap(struct keel_job *job, int rank, enum keel_rma_type type, void *address, int64_t value,
                        int64_t *before, struct keel_error *err);
 
@@ -135,12 +145,14 @@ KEEL_API int keel_swap(struct keel_job *job, int rank, enum keel_rma_type type, 
 KEEL_API int keel_mutexes_create(struct keel_group *group, size_t count, struct keel_mutexes **mutexes,
                                  struct keel_error *err);
 
-/* As keel_rma_free. */
+/* Free the mutexes, as keel_rma_free does an allocation. */
 KEEL_API int keel_mutexes_destroy(struct keel_mutexes *mutexes, struct keel_error *err);
 
-/* Take mutex `index` of those at `rank`. Ranks get it in the order of their asking. Locking it twice, and
- * unlocking it without holding it, are errors. Unlocking completes the caller's operations first. */
+/* Take mutex `index` of those at `rank`. Ranks get it in the order of their asking. Taking it twice is
+ * KEEL_EINVAL. */
 KEEL_API int keel_lock(struct keel_mutexes *mutexes, int rank, size_t index, struct keel_error *err);
+
+/* Complete the caller's operations, and give the mutex up. Without holding it, that is KEEL_EINVAL. */
 KEEL_API int keel_unlock(struct keel_mutexes *mutexes, int rank, size_t index, struct keel_error *err);
 
 #ifdef __cplusplus

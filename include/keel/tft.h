@@ -12,7 +12,10 @@
 extern "C" {
 #endif
 
+/* The optimizer's update begins. backup_step is the step of the application's own copy, or -1. */
 KEEL_API int MindioTtpSetOptimStatusUpdating(int64_t backup_step);
+
+/* The update has ended, and the state is that of `step`. */
 KEEL_API int MindioTtpSetOptimStatusFinished(int64_t step);
 
 #ifdef __cplusplus

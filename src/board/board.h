@@ -18,6 +18,9 @@
 #include "base/util.h"
 #include "board/call.h"
 
+/* Not in keel.h, where a count would keep the enum from growing. */
+enum { KEEL_OCCASIONS = KEEL_ON_EXIT + 1 };
+
 #define KEEL_RECENT_CALLS 32
 #define KEEL_NO_STEP UINT64_MAX
 

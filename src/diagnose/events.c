@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "diagnose/reader.h"
 
+#define FORMAT_VERSION 1 /* of events and of records */
 #define LATEST_SECOND 1e11
 #define BAD_USAGE_STATUS 2
 #define SAVED_STATUS 75
@@ -147,7 +148,14 @@ void keel_keep_event(struct keel_reader *reader, struct keel_line *line, int64_t
 {
     json_t *event = json_loadb(line->message, (size_t)(line->end - line->message), 0, NULL);
     const struct keel_rule *rule = rule_of(reader->logs->rules, event);
-    if (rule) {
+    int32_t version = number_of(json_object_get(event, "version"));
+    if (rule && version > FORMAT_VERSION) {
+        char problem[100];
+        snprintf(problem, sizeof problem,
+                 "it has events or records of version %d; this Keel reads version %d", version,
+                 FORMAT_VERSION);
+        keel_source_problem(reader->source, problem);
+    } else if (rule) {
         double seconds = json_number_value(json_object_get(event, "time"));
         keel_fields_clear(&line->fields);
         line->fields.flags = LINE_KEEL;

@@ -14,8 +14,8 @@
 
 enum { STEPS = 8, FAULTY_STEP = 3 };
 
-static const char *const names[KEEL_OCCASIONS] = {"stop",     "clean", "rebuild", "repair",
-                                                  "rollback", "save",  "rename",  "exit"};
+static const char *const names[] = {"stop",     "clean", "rebuild", "repair",
+                                    "rollback", "save",  "rename",  "exit"};
 static struct keel_job *job;
 static char **faults;
 static int rank;
@@ -88,9 +88,9 @@ int main(int argc, char **argv)
     rank = keel_rank(keel_world(job));
     keel_protect(job, "state", &state, sizeof state, KEEL_REPLICATED, &err);
     keel_protect(job, "steps", &steps_done, sizeof steps_done, KEEL_REPLICATED, &err);
-    for (enum keel_occasion occasion = 0; occasion < KEEL_OCCASIONS && rc == KEEL_OK; occasion++)
+    for (enum keel_occasion occasion = 0; occasion <= KEEL_ON_EXIT && rc == KEEL_OK; occasion++)
         rc = keel_on(job, occasion, call_back, (void *)&names[occasion], &err);
-    if (rc != KEEL_OK || keel_on(job, KEEL_OCCASIONS, call_back, NULL, NULL) != KEEL_EINVAL)
+    if (rc != KEEL_OK || keel_on(job, KEEL_ON_EXIT + 1, call_back, NULL, NULL) != KEEL_EINVAL)
         return 1;
     if (train(&err) != KEEL_DONE)
         _exit(1); /* at once, which must not cut the last callbacks short */
