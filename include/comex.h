@@ -23,6 +23,7 @@ extern "C" {
 
 /* ---- Beginning and ending: all ranks call these together, and may begin again after the end ---- */
 
+/* Join the job, as keel_join does. All its ranks make up COMEX_GROUP_WORLD. */
 int comex_init(void);
 
 /* Also calls MPI_Init, if the program is linked with MPI and has not called it. */
@@ -47,11 +48,21 @@ typedef int comex_group_t;
 /* The n ranks of `group` in pid_list call this together, and get their new ranks in the list's order. Others
  * may call it too: where a rank is not in a group, its number there is MPI_UNDEFINED (-32766). */
 int comex_group_create(int n, int *pid_list, comex_group_t group, comex_group_t *new_group);
+
+/* Free a group made by comex_group_create. */
 int comex_group_free(comex_group_t group);
+
+/* The caller's rank in the group. */
 int comex_group_rank(comex_group_t group, int *rank);
+
+/* How many ranks the group has. */
 int comex_group_size(comex_group_t group, int *size);
+
+/* ranks_to[i] becomes the number in group_to of rank ranks_from[i] of group_from, for each i below n. */
 int comex_group_translate_ranks(int n, comex_group_t group_from, int *ranks_from, comex_group_t group_to,
                                 int *ranks_to);
+
+/* The same for one rank, into COMEX_GROUP_WORLD. */
 int comex_group_translate_world(comex_group_t group, int group_rank, int *world_rank);
 
 #ifdef MPI_VERSION
@@ -75,7 +86,7 @@ int comex_free(void *ptr, comex_group_t group);
 int comex_malloc_mem_dev(void **ptr_arr, size_t bytes, comex_group_t group, const char *device);
 int comex_free_dev(void *ptr, comex_group_t group);
 
-/* A buffer of the caller's, or NULL. Any other memory will do as well. */
+/* Get a buffer of the caller's, or NULL, and free it. Any other memory will do as well. */
 void *comex_malloc_local(size_t bytes);
 int comex_free_local(void *ptr);
 
@@ -108,6 +119,7 @@ typedef struct {
 
 typedef int comex_request_t;
 
+/* Copy from the caller's src to proc's dst. */
 int comex_put(void *src, void *dst, int bytes, int proc, comex_group_t group);
 int comex_puts(void *src, int *src_stride, void *dst, int *dst_stride, int *count, int stride_levels,
                int proc, comex_group_t group);
@@ -117,6 +129,7 @@ int comex_nbputs(void *src, int *src_stride, void *dst, int *dst_stride, int *co
                  int proc, comex_group_t group, comex_request_t *nb_handle);
 int comex_nbputv(comex_giov_t *darr, int len, int proc, comex_group_t group, comex_request_t *nb_handle);
 
+/* Copy from proc's src to the caller's dst. */
 int comex_get(void *src, void *dst, int bytes, int proc, comex_group_t group);
 int comex_gets(void *src, int *src_stride, void *dst, int *dst_stride, int *count, int stride_levels,
                int proc, comex_group_t group);
@@ -126,6 +139,7 @@ int comex_nbgets(void *src, int *src_stride, void *dst, int *dst_stride, int *co
                  int proc, comex_group_t group, comex_request_t *nb_handle);
 int comex_nbgetv(comex_giov_t *darr, int len, int proc, comex_group_t group, comex_request_t *nb_handle);
 
+/* Add the caller's src, scaled, to proc's dst. */
 int comex_acc(int op, void *scale, void *src, void *dst, int bytes, int proc, comex_group_t group);
 int comex_accs(int op, void *scale, void *src, int *src_stride, void *dst, int *dst_stride, int *count,
                int stride_levels, int proc, comex_group_t group);
@@ -139,7 +153,8 @@ int comex_nbaccv(int op, void *scale, comex_giov_t *darr, int len, int proc, com
 
 /* ---- Completion, which is always at the target too ---- */
 
-/* A handle holds no resource: it may be waited for twice or never, and used again at once. */
+/* Complete one operation. A handle holds no resource: it may be waited for twice or never, and used again at
+ * once. */
 int comex_wait(comex_request_t *nb_handle);
 
 /* Sets *status to 0 if the operation is complete, and to 1 if it is not. */
@@ -169,7 +184,8 @@ int comex_rmw(int op, void *ploc, void *prem, int extra, int proc, comex_group_t
 int comex_create_mutexes(int num);
 int comex_destroy_mutexes(void);
 
-/* proc is the home, as a rank of COMEX_GROUP_WORLD. Unlocking completes the caller's operations first. */
+/* Take and give up a mutex of rank proc of COMEX_GROUP_WORLD. Unlocking completes the caller's operations
+ * first. */
 int comex_lock(int mutex, int proc);
 int comex_unlock(int mutex, int proc);
 

@@ -12,12 +12,12 @@ static int load_rules(const struct keel_inquiry *inquiry, struct keel_rules *rul
     return rc;
 }
 
-/* "No fault found" in no logs at all would be a lie. */
+/* "No fault found" in no logs at all, or in none that made sense, would be a lie. */
 static int require_content(const struct keel_logs *logs, struct keel_error *err)
 {
     const struct keel_source *troubled = NULL;
     KEEL_EACH (source, logs->sources) {
-        if (source->bytes > 0)
+        if (source->bytes > 0 && (!source->problem || source->clues.count > 0))
             return KEEL_OK;
         troubled = !troubled && source->problem ? source : troubled;
     }
