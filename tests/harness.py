@@ -9,6 +9,8 @@ import subprocess
 import time
 from pathlib import Path
 
+from promises import check_event
+
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("TEST_BUILD", ROOT / "build")).resolve()
 KEEL = BUILD / "bin" / "keel"
@@ -158,6 +160,8 @@ class Job:
         wait_until(lambda: self.process.poll() is not None, "end of the job", self.report)
         assert self.process.returncode == status, self.report()
         assert "Sanitizer" not in self.stderr and "runtime error:" not in self.stderr, self.report()
+        for event in self.events():
+            check_event(event)
         return self
 
     def close(self):

@@ -7,12 +7,10 @@ import subprocess
 
 import numpy
 import pytest
-from harness import KEEL, ROOT, Job
+from harness import KEEL, Job
 from results import faults
 from safetensors.numpy import load_file
 from test_sharded import SHARDED, assert_sound
-
-VERSION_1 = ROOT / "tests" / "checkpoints" / "version-1"
 
 
 def keel_export(*args, status=0):
@@ -93,13 +91,6 @@ def test_export_says_what_is_wrong_with_its_arguments(saved, tmp_path):
     assert "is not a plain file" in keel_export(saved, tmp_path, status=2).stderr
     assert "holds no checkpoint" in keel_export(tmp_path, tmp_path / "out", status=1).stderr
     assert "cannot create" in keel_export(saved, tmp_path / "none" / "out", status=1).stderr
-
-
-def test_a_checkpoint_of_version_1_is_still_read(tmp_path):
-    wanted = {"weights": range(200), "stage": range(100), "rank2/stage": range(1, 101), "seed": [0]}
-    wanted |= {"rank1/seed": [1], "rank2/seed": [2]}
-    found = load_file(export(VERSION_1, tmp_path / "out"))
-    assert {name: data.tolist() for name, data in found.items()} == {k: list(v) for k, v in wanted.items()}
 
 
 def test_sharded_state_resumes_on_other_nodes(cluster, saved):

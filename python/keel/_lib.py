@@ -1,4 +1,4 @@
-"""libkeel through ctypes: include/keel/keel.h, and binding.h, custody.h and foreign.h in src/job."""
+"""libkeel through ctypes: include/keel/keel.h, and the headers in src/job that declare keel_binding_*."""
 
 import ctypes
 import functools
@@ -15,11 +15,15 @@ OWN, REPLICATED = 0, 1
 # Python handles signals only between calls into the library, so no wait stays in there for longer.
 WAIT_SLICE_MS = 100
 
+RELEASE = "0.1.0"
 _SONAME = "libkeel.so.0"
 
 
 class Error(RuntimeError):
-    """A failure that Keel reports. Inside `with step:`, one caused by another rank's fault is swallowed."""
+    """A failure that Keel reports. Inside `with step:`, one caused by another rank's fault is swallowed.
+
+    `code` is a negative value of `enum keel_status` in keel.h.
+    """
 
     def __init__(self, message: str, code: int = EINVAL) -> None:
         super().__init__(message)
@@ -34,7 +38,7 @@ _P = c_void_p
 # The arguments of the functions that return a status, less the error at their end.
 _FALLIBLE: dict[str, list[Any]] = {
     "keel_join": [_P],
-    "keel_foreign_join": [c_int, c_int, _P],
+    "keel_binding_foreign_join": [c_int, c_int, _P],
     "keel_on": [_P, c_int, _P, _P],
     "keel_group_create": [_P, _P, c_int, _P],
     "keel_report_error": [_P, c_int, c_char_p],
@@ -101,13 +105,13 @@ _PLAIN: dict[str, tuple[Any, list[Any]]] = {
     "keel_binding_steps_reached": (c_uint64, [_P]),
     "keel_binding_catch_signals": (None, [_P]),
     "keel_binding_set_bracket": (None, [_P]),
-    "keel_foreign_group": (c_uint64, [_P, c_char_p, _P, c_int]),
-    "keel_foreign_begin": (c_uint64, [_P, c_uint64, c_int, c_int, c_int, c_int, c_uint64, c_int]),
-    "keel_foreign_end": (None, [_P, c_uint64, c_bool]),
-    "keel_foreign_intend": (None, [_P, c_uint64, c_int, c_int, c_int, c_int, c_uint64]),
-    "keel_foreign_block": (None, [_P, c_int, c_int, c_int]),
-    "keel_foreign_unblock": (None, [_P, c_bool]),
-    "keel_foreign_worlds": (ctypes.c_uint32, [_P, ctypes.c_uint32]),
+    "keel_binding_foreign_group": (c_uint64, [_P, c_char_p, _P, c_int]),
+    "keel_binding_foreign_begin": (c_uint64, [_P, c_uint64, c_int, c_int, c_int, c_int, c_uint64, c_int]),
+    "keel_binding_foreign_end": (None, [_P, c_uint64, c_bool]),
+    "keel_binding_foreign_intend": (None, [_P, c_uint64, c_int, c_int, c_int, c_int, c_uint64]),
+    "keel_binding_foreign_block": (None, [_P, c_int, c_int, c_int]),
+    "keel_binding_foreign_unblock": (None, [_P, c_bool]),
+    "keel_binding_foreign_worlds": (ctypes.c_uint32, [_P, ctypes.c_uint32]),
     "keel_binding_log": (None, [c_int, c_char_p]),
 }
 
@@ -126,6 +130,9 @@ def library() -> ctypes.CDLL:
     except OSError as error:
         advice = "install what it needs, run `make` in a checkout, or set KEEL_LIBRARY to its path"
         raise Error(f"cannot load libkeel: {error}; {advice}") from None
+    loaded.keel_version.restype = c_char_p
+    if (found := loaded.keel_version().decode()) != RELEASE:  # keel_binding_* may differ between any two.
+        raise Error(f"this package is Keel {RELEASE}, and cannot use {_locate()}, which is Keel {found}")
     signatures = {name: (c_int, [*arguments, _P]) for name, arguments in _FALLIBLE.items()} | _PLAIN
     for name, (result, arguments) in signatures.items():
         function = getattr(loaded, name)

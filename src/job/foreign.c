@@ -43,7 +43,7 @@ static struct keel_call call_of(int kind, int type, int reduction, int root, uin
     return (struct keel_call){(uint8_t)kind, (uint8_t)type, (uint16_t)reduction, root, count};
 }
 
-int keel_foreign_join(int rank, int world, struct keel_job **job_out, struct keel_error *err)
+int keel_binding_foreign_join(int rank, int world, struct keel_job **job_out, struct keel_error *err)
 {
     struct keel_message answer, request = keel_message_of(KEEL_MSG_LEDGER, 0);
     struct keel_job *job;
@@ -60,14 +60,14 @@ int keel_foreign_join(int rank, int world, struct keel_job **job_out, struct kee
     return KEEL_OK;
 }
 
-uint32_t keel_foreign_worlds(struct keel_job *job, uint32_t more)
+uint32_t keel_binding_foreign_worlds(struct keel_job *job, uint32_t more)
 {
     uint32_t worlds = atomic_fetch_add(&lock(job)->worlds, more) + more;
     unlock();
     return worlds;
 }
 
-uint64_t keel_foreign_group(struct keel_job *job, const char *name, const int *ranks, int size)
+uint64_t keel_binding_foreign_group(struct keel_job *job, const char *name, const int *ranks, int size)
 {
     if (size <= 0)
         return 0;
@@ -78,8 +78,8 @@ uint64_t keel_foreign_group(struct keel_job *job, const char *name, const int *r
     return id | (uint64_t)index;
 }
 
-void keel_foreign_intend(struct keel_job *job, uint64_t handle, int kind, int type, int reduction, int root,
-                         uint64_t count)
+void keel_binding_foreign_intend(struct keel_job *job, uint64_t handle, int kind, int type, int reduction,
+                                 int root, uint64_t count)
 {
     struct keel_ledger_group *group = group_of(lock(job), handle);
     if (group) {
@@ -103,8 +103,8 @@ static void open_collective(struct keel_ledger *ledger, struct keel_ledger_group
     group->intends = false;
 }
 
-uint64_t keel_foreign_begin(struct keel_job *job, uint64_t handle, int kind, int type, int reduction,
-                            int root, uint64_t count, int tag)
+uint64_t keel_binding_foreign_begin(struct keel_job *job, uint64_t handle, int kind, int type, int reduction,
+                                    int root, uint64_t count, int tag)
 {
     struct keel_ledger *ledger = lock(job);
     struct keel_ledger_group *group = group_of(ledger, handle);
@@ -150,7 +150,7 @@ static void close_collective(struct keel_ledger *ledger, struct keel_ledger_grou
     group->open--;
 }
 
-void keel_foreign_end(struct keel_job *job, uint64_t word, bool failed)
+void keel_binding_foreign_end(struct keel_job *job, uint64_t word, bool failed)
 {
     union ticket ticket = {word};
     if (!ticket.is_noted)
@@ -166,7 +166,7 @@ void keel_foreign_end(struct keel_job *job, uint64_t word, bool failed)
     unlock();
 }
 
-void keel_foreign_block(struct keel_job *job, int kind, int peer, int tag)
+void keel_binding_foreign_block(struct keel_job *job, int kind, int peer, int tag)
 {
     struct keel_ledger *ledger = lock(job);
     ledger->block = (struct keel_block){kind, peer, tag};
@@ -178,7 +178,7 @@ void keel_foreign_block(struct keel_job *job, int kind, int peer, int tag)
     unlock();
 }
 
-void keel_foreign_unblock(struct keel_job *job, bool failed)
+void keel_binding_foreign_unblock(struct keel_job *job, bool failed)
 {
     struct keel_ledger *ledger = lock(job);
     if (ledger->blocked) {

@@ -53,7 +53,7 @@ struct keel_job {
     bool replacement;
     bool foreign; /* it also communicates outside Keel, so no rank can be replaced alone */
     bool logging;
-    bool unclaimed; /* only keel_foreign_join has it */
+    bool unclaimed; /* only keel_binding_foreign_join has it */
     bool connected; /* to the network, if it needs one */
     enum keel_prologue prologue;
     struct keel_config config;

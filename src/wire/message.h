@@ -7,6 +7,8 @@
 #include <keel/keel.h>
 
 /* Raise this with any change to the messages, the board or the layout of shared segments. */
+/* A program's libkeel may be of another release than its agent. Raise this in any release that changes a
+ * message or the layout of shared memory. */
 #define KEEL_WIRE_VERSION 1
 
 /* What the agent sets for each process: "SOCKET:LOCAL_RANK:PROCESS". Past the greeting, ranks in messages

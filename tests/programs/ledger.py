@@ -17,16 +17,16 @@ keel, job = _lib.library(), ctypes.c_void_p()
 
 
 def group(name, *ranks):
-    return keel.keel_foreign_group(job, name.encode(), (ctypes.c_int * len(ranks))(*ranks), len(ranks))
+    return keel.keel_binding_foreign_group(job, name.encode(), (ctypes.c_int * len(ranks))(*ranks), len(ranks))
 
 
 def begin(of=None, kind=ALLREDUCE, type=FLOAT32, reduction=SUM, root=0, count=4):
-    return keel.keel_foreign_begin(job, of or world, kind, type, reduction, root, count, 0)
+    return keel.keel_binding_foreign_begin(job, of or world, kind, type, reduction, root, count, 0)
 
 
 def call(times=1, **how):
     for _ in range(times):
-        keel.keel_foreign_end(job, begin(**how), False)
+        keel.keel_binding_foreign_end(job, begin(**how), False)
 
 
 def meet(name):
@@ -55,11 +55,11 @@ def wait(**how):
 def time_out(ticket):
     meet("calling")
     time.sleep(1.2)
-    keel.keel_foreign_end(job, ticket, True)
+    keel.keel_binding_foreign_end(job, ticket, True)
     sys.exit(1)
 
 
-_lib.call("keel_foreign_join", RANK, WORLD, ctypes.byref(job))
-world = group(f"world {keel.keel_foreign_worlds(job, 1)}", *range(WORLD))
+_lib.call("keel_binding_foreign_join", RANK, WORLD, ctypes.byref(job))
+world = group(f"world {keel.keel_binding_foreign_worlds(job, 1)}", *range(WORLD))
 meet("joined")
 exec(sys.argv[1])

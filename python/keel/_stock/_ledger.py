@@ -59,7 +59,7 @@ class Ledger:
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         self.job = ctypes.c_void_p()
-        _lib.call("keel_foreign_join", rank, size, ctypes.byref(self.job))
+        _lib.call("keel_binding_foreign_join", rank, size, ctypes.byref(self.job))
         _stacks.offer(self.job)
         self.begin, self.end, self.intend = map(self._bind, ("begin", "end", "intend"))
         self._block, self._unblock = map(self._bind, ("block", "unblock"))
@@ -78,12 +78,12 @@ class Ledger:
 
     def _bind(self, name: str) -> Any:
         """These keep the GIL: getting it back from a busy thread takes milliseconds."""
-        loose = getattr(_lib.library(), f"keel_foreign_{name}")
+        loose = getattr(_lib.library(), f"keel_binding_foreign_{name}")
         return ctypes.PYFUNCTYPE(loose.restype, *loose.argtypes)((loose.__name__, _lib.library()))
 
     def open_group(self, name: str, ranks: list[int]) -> int:
         members = (ctypes.c_int * len(ranks))(*ranks)
-        handle: int = _lib.library().keel_foreign_group(self.job, name.encode(), members, len(ranks))
+        handle: int = _lib.library().keel_binding_foreign_group(self.job, name.encode(), members, len(ranks))
         return handle
 
     def open_beside(self, handle: int, ranks: list[int]) -> int:
@@ -91,7 +91,7 @@ class Ledger:
         return self.open_group(f"beside {handle >> 8}", ranks)
 
     def count_worlds(self, more: int) -> int:
-        worlds: int = _lib.library().keel_foreign_worlds(self.job, more)
+        worlds: int = _lib.library().keel_binding_foreign_worlds(self.job, more)
         return worlds
 
     def allow(self, timeout: object) -> None:

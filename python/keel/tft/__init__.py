@@ -7,6 +7,9 @@ from keel.tft.controller_ttp import *  # noqa: F403
 from keel.tft.framework_ttp import *  # noqa: F403
 from keel.tft.utils import *  # noqa: F403
 
+__all__ = ["controller_ttp", "framework_ttp", "install", "utils"]
+__all__ += sorted({*controller_ttp.__all__, *framework_ttp.__all__, *utils.__all__})
+
 
 def install() -> None:
     """Have `import mindio_ttp` give this package from now on, whether or not the real one is installed."""
