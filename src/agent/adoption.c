@@ -79,7 +79,7 @@ static void welcome(struct keel_connection *connection, struct keel_header greet
 {
     struct keel_message hello = {.header = greeting, .fd = -1};
     hello.header.hello.process = id;
-    keel_request_serve(connection, &hello);
+    connection->agent->inputs->on_message(connection, &hello);
 }
 
 static void on_greeting(struct keel_connection *connection, const struct keel_message *hello)
@@ -224,7 +224,7 @@ void keel_adoption_go_on(struct keel_agent *agent)
             continue;
         /* It had finished, but must run again, and its launcher will see to that only if it fails. */
         if (foundling->held >= 0)
-            keel_foundling_kill(foundling);
+            keel_foundling_signal(foundling, SIGKILL);
         struct keel_connection *connection = waiting_for(agent, rank);
         if (connection && foundling->itself.fd < 0 && agent->health == KEEL_HEALTHY)
             adopt(connection);

@@ -4,9 +4,6 @@
 
 #include "agent/internal.h"
 
-/* The status of a process that its launcher reaped before that could be read. */
-#define KEEL_UNKNOWN_SIGNAL 126
-
 /* A descriptor that becomes readable when a process has ended. */
 struct keel_pidwatch {
     int fd; /* -1 once it has */
@@ -52,7 +49,6 @@ void keel_adoption_go_on(struct keel_agent *agent);
 int keel_foundling_watch(struct keel_foundling *foundling, pid_t pid, pid_t restarter,
                          struct keel_error *err);
 void keel_foundling_forget(struct keel_foundling *foundling);
-void keel_foundling_kill(const struct keel_foundling *foundling);
 void keel_foundlings_on_goodbye(struct keel_connection *connection, int status);
 
 /* A launcher that sees its ranks end may end itself, and a scheduler then kills the agent. So a rank that
@@ -63,6 +59,8 @@ void keel_foundlings_let_die(struct keel_agent *agent);
 /* False also for one whose end has yet to be handled. */
 bool keel_foundling_lives(const struct keel_foundling *foundling);
 
+/* foreign_launcher.c */
+void keel_foundling_signal(const struct keel_foundling *foundling, int signal);
 void keel_adoption_signal(struct keel_agent *agent, const struct keel_process *process, int signal);
 void keel_adoption_on_fault(struct keel_agent *agent, const char *message);
 

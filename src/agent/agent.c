@@ -4,11 +4,9 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/prctl.h>
-#include <sys/random.h>
 #include <unistd.h>
 
 #include "agent/callbacks.h"
@@ -25,43 +23,6 @@
 
 #define TAIL_LINES 25
 
-void keel_agent_say(struct keel_agent *agent, enum keel_log_level level, const char *format, ...)
-{
-    char text[1400], line[sizeof text + 8];
-    va_list args;
-    va_start(args, format);
-    vsnprintf(text, sizeof text, format, args);
-    va_end(args);
-    snprintf(line, sizeof line, "keel: %s\n", text);
-    keel_log(level, "%s", text);
-    if (agent->output)
-        keel_output_say(agent->output, line);
-    else
-        fputs(line, stderr);
-}
-
-struct keel_policy keel_agent_policy(const struct keel_agent *agent)
-{
-    const struct keel_config *config = agent->config;
-    return (struct keel_policy){.recover = config->on_fault == KEEL_ON_FAULT_RECOVER,
-                                .max_restarts = config->max_restarts,
-                                .stuck_after_ns = config->stuck_after_ns,
-                                .managed = *config->manager_task,
-                                .choice_ns = config->manager_timeout_ns,
-                                .fewest_places =
-                                    agent->adoption ? 0 : (int)KEEL_GREATER(config->min_nodes, 1),
-                                .elastic = config->min_nodes != KEEL_AUTO};
-}
-
-void keel_timer_set(struct event *timer, int64_t from_now_ns)
-{
-    int64_t us = KEEL_GREATER(from_now_ns, 0) / KEEL_US + 1;
-    if (from_now_ns == KEEL_NEVER)
-        evtimer_del(timer);
-    else
-        event_add(timer, &(struct timeval){us / 1000000, us % 1000000});
-}
-
 /* Otherwise a pipe or a log could become "standard output", and get the ranks' lines. */
 static void fill_standard_descriptors(void)
 {
@@ -69,14 +30,6 @@ static void fill_standard_descriptors(void)
     while ((fd = open("/dev/null", O_RDWR)) >= 0 && fd <= STDERR_FILENO)
         continue;
     keel_close(&fd);
-}
-
-uint64_t keel_random_id(void)
-{
-    uint64_t id;
-    if (getrandom(&id, sizeof id, GRND_NONBLOCK) != sizeof id)
-        id = (uint64_t)keel_now() << 22 ^ (uint64_t)getpid();
-    return id | (uint64_t)1 << 63;
 }
 
 /* The name holds if this agent founds the job, or never joins one. */
@@ -92,23 +45,6 @@ static void name_job(struct keel_agent *agent)
         snprintf(agent->socket_name, sizeof agent->socket_name, "keel-%s", agent->job_id);
     if (gethostname(agent->host, sizeof agent->host - 1) < 0 || !*agent->host)
         strcpy(agent->host, "localhost");
-}
-
-/* Agents of one job may share a host. */
-int keel_agent_open_job_dir(struct keel_agent *agent, struct keel_error *err)
-{
-    const struct keel_config *config = agent->config;
-    char node[32] = "";
-    if (config->nnodes > 1)
-        snprintf(node, sizeof node, "/node-%d", (int)config->node_rank);
-    free(agent->job_dir_path);
-    keel_close(&agent->job_dir);
-    if (asprintf(&agent->job_dir_path, "%s/%s/%s%s", config->log.dir, agent->job_id, agent->host, node) < 0) {
-        agent->job_dir_path = NULL;
-        return keel_fail_nomem(err);
-    }
-    int rc = keel_log_dir_open(agent->job_dir_path, &agent->job_dir, err);
-    return rc == KEEL_OK ? keel_events_keep_in(agent->events, agent->job_dir, err) : rc;
 }
 
 /* Everything that the user's command line can get wrong, as far as that shows without other nodes. */
@@ -214,14 +150,16 @@ static bool between_events(struct keel_agent *agent)
     keel_reconfigure_go_on(agent);
     keel_place_hold_if_adrift(agent);
     keel_saver_go_on(agent);
-    keel_callbacks_go_on(agent);
+    if (keel_callbacks_go_on(agent))
+        keel_ending_go_on(agent);
     keel_ranks_start_due(agent);
     if (agent->adoption)
         keel_adoption_go_on(agent);
     keel_ranks_tidy(agent);
     keel_hosting_go_on(agent);
     keel_saver_go_on(agent);
-    keel_callbacks_go_on(agent);
+    if (keel_callbacks_go_on(agent))
+        keel_ending_go_on(agent);
     keel_courier_start_if_due(agent);
     keel_manager_tell(agent);
     return !keel_ending_is_over(agent);
@@ -235,6 +173,7 @@ static void supervise(struct keel_agent *agent)
     keel_hooks_check_health(agent);
     keel_desk_open(agent);
     keel_stragglers_start(agent);
+    keel_audit_start(agent);
     while (between_events(agent) && event_base_loop(agent->base, EVLOOP_ONCE) == 0)
         continue;
     keel_stacks_stop(agent);
@@ -287,6 +226,7 @@ static void tear_down(struct keel_agent *agent)
     keel_connections_close_all(agent);
     keel_place_drop(agent);
     keel_vigil_stop(agent);
+    keel_audit_stop(agent);
     keel_hosting_free(agent);
     for (size_t i = 0; i < KEEL_COUNT_OF(events); i++)
         if (events[i])
@@ -311,7 +251,8 @@ static void tear_down(struct keel_agent *agent)
 
 static struct keel_agent blank_agent(struct keel_config *config)
 {
-    return (struct keel_agent){.config = config,
+    return (struct keel_agent){.inputs = &keel_inputs,
+                               .config = config,
                                .job_dir = -1,
                                .signal_fd = -1,
                                .listener = -1,

@@ -230,14 +230,6 @@ static void on_latest_marks(struct keel_agent *agent, const struct keel_standing
         ask_for_common_marks(agent, accounts);
 }
 
-static bool any_ledger_is_known(const struct keel_agent *agent)
-{
-    for (int rank = 0; rank < agent->size; rank++)
-        if (keel_ledger_of(agent, rank))
-            return true;
-    return agent->audit.in_use;
-}
-
 static void on_timer(evutil_socket_t fd, short what, void *context)
 {
     (void)fd, (void)what;
@@ -245,7 +237,7 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
     struct keel_audit *audit = &agent->audit;
     keel_timer_set(audit->timer, PERIOD + agent->config->nnodes * PERIOD_PER_NODE);
     keel_inquest_release_overdue(agent);
-    audit->in_use = any_ledger_is_known(agent);
+    audit->in_use = keel_any_ledger_is_known(agent);
     if (audit->busy || !is_auditor(agent) || !audit->in_use ||
         audit->told_in == keel_agent_course(agent)->epoch)
         return;
@@ -253,18 +245,6 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
     audit->hurried = false;
     audit->epoch = keel_agent_course(agent)->epoch;
     keel_survey_accounts(agent, (struct keel_accounts){0}, on_latest_marks);
-}
-
-void keel_audit_hurry(struct keel_agent *agent)
-{
-    agent->audit.hurried = agent->audit.in_use = true;
-    if (agent->audit.timer && !agent->audit.busy)
-        keel_timer_set(agent->audit.timer, 0);
-}
-
-bool keel_is_unmodified(const struct keel_agent *agent)
-{
-    return any_ledger_is_known(agent) && !keel_agent_course(agent)->protects;
 }
 
 void keel_audit_start(struct keel_agent *agent)

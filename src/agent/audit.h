@@ -28,8 +28,8 @@ struct keel_audit {
 void keel_audit_start(struct keel_agent *agent);
 void keel_audit_stop(struct keel_agent *agent);
 
-/* Begin one now, or when the one in progress is over. */
-void keel_audit_hurry(struct keel_agent *agent);
+/* sight.c */
+bool keel_any_ledger_is_known(const struct keel_agent *agent);
 
 /* Whether the program is known to Keel by its ledgers alone. It has no step by which a recovery would end. */
 bool keel_is_unmodified(const struct keel_agent *agent);

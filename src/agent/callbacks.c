@@ -291,16 +291,16 @@ static void take_step(struct keel_agent *agent)
         summon_all(agent, KEEL_ON_EXIT, EXITING);
     } else if (stage == EXITING && are_served(agent, is_late)) {
         dismiss_all(agent);
-        keel_ending_go_on(agent);
     }
 }
 
-void keel_callbacks_go_on(struct keel_agent *agent)
+bool keel_callbacks_go_on(struct keel_agent *agent)
 {
     struct keel_callees *callees = agent->callees;
     int64_t wake_at_ns = KEEL_NEVER;
     if (!callees || !agent->board)
-        return;
+        return false;
+    bool was_over = callees->stage == OVER;
     for (int rank = 0; rank < agent->size; rank++) {
         int64_t due_ns = keep_time(agent, rank);
         wake_at_ns = KEEL_LESSER(wake_at_ns, due_ns);
@@ -312,4 +312,5 @@ void keel_callbacks_go_on(struct keel_agent *agent)
     if (callees->stage > KEELS_SAVE && callees->stage < OVER)
         wake_at_ns = KEEL_LESSER(wake_at_ns, callees->stage_ends_ns);
     keel_timer_set(callees->timer, wake_at_ns == KEEL_NEVER ? KEEL_NEVER : wake_at_ns - keel_now());
+    return !was_over && callees->stage == OVER;
 }

@@ -9,11 +9,11 @@ void keel_callbacks_on_notice(struct keel_agent *agent, struct keel_process *pro
 /* Whether the process has a callback for the job's end that may yet be called. */
 bool keel_callbacks_are_due(const struct keel_agent *agent, const struct keel_process *process);
 
-/* The ending has begun. Returns true while the ranks must be left alone; keel_ending_go_on then follows. */
+/* The ending has begun. Returns true while the ranks must be left alone. */
 bool keel_callbacks_hold_ending(struct keel_agent *agent);
 
 void keel_callbacks_on_news(struct keel_agent *agent, const struct keel_item *news);
 
-/* Between events. */
-void keel_callbacks_go_on(struct keel_agent *agent);
+/* Between events. Returns true once, when the last ones are over. */
+bool keel_callbacks_go_on(struct keel_agent *agent);
 void keel_callbacks_close(struct keel_agent *agent);

@@ -34,23 +34,3 @@ void keel_courier_stop(struct keel_agent *agent)
     keel_helper_drop(&agent->courier.process);
     keel_connection_close(agent->courier.connection);
 }
-
-static bool any_needs_it(const struct keel_agent *agent)
-{
-    for (const struct keel_page *page = agent->board->pages; page < agent->board->pages + agent->size; page++)
-        if (!page->exited && page->phase != KEEL_PHASE_EPILOGUE)
-            return true;
-    return false;
-}
-
-/* Its successor has another address, which takes a new epoch. */
-void keel_courier_on_end(struct keel_agent *agent, int status)
-{
-    keel_helper_drop(&agent->courier.process);
-    keel_connections_drain(agent);
-    keel_connection_close(agent->courier.connection);
-    agent->courier.died_in = agent->board->epoch;
-    keel_signals_await_own(agent, status);
-    if (!agent->ending && any_needs_it(agent))
-        keel_report_courier(agent, status);
-}

@@ -6,11 +6,8 @@
 #include <string.h>
 
 #include "agent/adoption.h"
+#include "base/json.h"
 #include "control/bytes.h"
-
-/* python/keel/tft reads these. */
-#define ROLL_KEY "keel/roll"
-#define PARAMS_KEY "keel/params"
 
 /* A recovery has fewer phases than this, each of which the ranks limit themselves. */
 #define LIMITS_IN_A_RECOVERY 16
@@ -21,25 +18,9 @@ struct plea {
     const json_t *fields;
 };
 
-static const char *text_in(const json_t *object, const char *key)
-{
-    const char *text = json_string_value(json_object_get(object, key));
-    return text ? text : "";
-}
-
-static json_int_t number_in(const json_t *object, const char *key)
-{
-    return json_integer_value(json_object_get(object, key));
-}
-
 static bool is_set(const struct plea *plea, const char *key)
 {
     return json_is_true(json_object_get(plea->fields, key));
-}
-
-bool keel_agent_is_custodial(const struct keel_agent *agent)
-{
-    return keel_agent_scene(agent).view && keel_agent_course(agent)->custody.kept;
 }
 
 static void order(struct keel_agent *agent, enum keel_strategy strategy, uint32_t epoch)
@@ -65,8 +46,8 @@ bool keel_custody_order_dump(struct keel_agent *agent)
 static struct keel_event event_of(const struct plea *plea, enum keel_event_type type)
 {
     return (struct keel_event){.type = type,
-                               .epoch = (uint32_t)number_in(plea->fields, "epoch"),
-                               .step = (uint64_t)number_in(plea->fields, "step")};
+                               .epoch = (uint32_t)keel_number_at(plea->fields, "epoch"),
+                               .step = (uint64_t)keel_number_at(plea->fields, "step")};
 }
 
 /* Takes over the note. */
@@ -91,11 +72,11 @@ static json_t *fault_of(const struct plea *plea)
                         : board->first_rank + plea->rank;
     enum keel_fault_kind kind = KEEL_FAULT_EXITED;
     for (enum keel_fault_kind named = 0; named <= KEEL_FAULT_SLOW; named++)
-        if (strcmp(text_in(plea->fields, "kind"), keel_fault_kind_name(named)) == 0)
+        if (strcmp(keel_text_at(plea->fields, "kind"), keel_fault_kind_name(named)) == 0)
             kind = named;
-    json_t *fault = keel_fault_of(plea->agent, kind, ranks, count, text_in(plea->fields, "message"));
+    json_t *fault = keel_fault_of(plea->agent, kind, ranks, count, keel_text_at(plea->fields, "message"));
     free(ranks);
-    if (*text_in(plea->fields, "code"))
+    if (*keel_text_at(plea->fields, "code"))
         json_object_set(fault, "code", json_object_get(plea->fields, "code"));
     return fault;
 }
@@ -152,7 +133,7 @@ static void on_resign(const struct plea *plea)
 static void on_evict(const struct plea *plea)
 {
     keel_report_note(plea->agent, json_pack("{s:o, s:I}", "fault", fault_of(plea), "halt",
-                                            number_in(plea->fields, "epoch")));
+                                            keel_number_at(plea->fields, "epoch")));
 }
 
 static void on_failed(const struct plea *plea)
@@ -168,7 +149,7 @@ static void on_resume(const struct plea *plea)
     struct keel_event event = event_of(plea, KEEL_EV_RESTORED);
     event.count = (int)json_array_size(isolated);
     event.drifted = !is_set(plea, "exact");
-    event.ready.frontier = KEEL_GREATER((uint64_t)number_in(plea->fields, "reached"), event.step) + 1;
+    event.ready.frontier = KEEL_GREATER((uint64_t)keel_number_at(plea->fields, "reached"), event.step) + 1;
     if (event.count > 0 && is_set(plea, "first"))
         keel_report_note(plea->agent, note_of_event("isolated", json_pack("{s:O}", "ranks", isolated)));
     report_event(plea, event, NULL);
@@ -177,7 +158,7 @@ static void on_resume(const struct plea *plea)
 static void on_halted(const struct plea *plea)
 {
     struct keel_event event = event_of(plea, KEEL_EV_HALTED);
-    event.halt = (uint32_t)number_in(plea->fields, "halt");
+    event.halt = (uint32_t)keel_number_at(plea->fields, "halt");
     report_event(plea, event, NULL);
 }
 
@@ -200,15 +181,15 @@ static void end(struct keel_agent *agent, int status, json_t *note)
 static void on_saved(const struct plea *plea)
 {
     end(plea->agent, KEEL_EXIT_SAVED,
-        note_of_event("checkpoint", json_pack("{s:s, s:I}", "path", text_in(plea->fields, "path"), "step",
-                                              number_in(plea->fields, "step"))));
+        note_of_event("checkpoint", json_pack("{s:s, s:I}", "path", keel_text_at(plea->fields, "path"),
+                                              "step", keel_number_at(plea->fields, "step"))));
 }
 
 static void on_unsaved(const struct plea *plea)
 {
-    if (number_in(plea->fields, "epoch") == plea->agent->course.epoch)
+    if (keel_number_at(plea->fields, "epoch") == plea->agent->course.epoch)
         end(plea->agent, KEEL_EXIT_FAILED,
-            note_of_event("unsaved", json_pack("{s:s}", "message", text_in(plea->fields, "message"))));
+            note_of_event("unsaved", json_pack("{s:s}", "message", keel_text_at(plea->fields, "message"))));
 }
 
 /* Another launcher's signal to a rank is the only warning that the job gets. */
@@ -223,7 +204,7 @@ static void on_orphaned(const struct plea *plea)
 {
     bool recovers = keel_agent_course(plea->agent)->offer & keel_strategy_bit(KEEL_STRATEGY_RECOVER);
     order(plea->agent, recovers ? KEEL_STRATEGY_RECOVER : KEEL_STRATEGY_DUMP,
-          (uint32_t)number_in(plea->fields, "epoch"));
+          (uint32_t)keel_number_at(plea->fields, "epoch"));
 }
 
 static const struct {
@@ -252,7 +233,7 @@ void keel_custody_serve(struct keel_connection *connection, const struct keel_me
         agent->config->replace_timeout_ns / KEEL_MS);
     keel_request_answer(connection, answer, KEEL_OK, NULL);
     for (size_t i = 0; i < KEEL_COUNT_OF(pleas); i++)
-        if (strcmp(text_in(fields, "what"), pleas[i].what) == 0 &&
+        if (strcmp(keel_text_at(fields, "what"), pleas[i].what) == 0 &&
             (!agent->ending || pleas[i].hear == on_fault))
             pleas[i].hear(&plea);
     json_decref(fields);
@@ -267,83 +248,4 @@ void keel_custody_serve_params(struct keel_agent *agent, struct keel_caller *cal
     }
     keel_desk_answer(caller, json_object());
     keel_report_note(agent, json_pack("{s:O}", "params", text));
-}
-
-/* ---- News. Every agent changes its store alike. ---- */
-
-static void change_store(struct keel_agent *agent, enum keel_store_op op, const char *key, const char *value)
-{
-    struct keel_message answer, request = keel_message_of(KEEL_MSG_STORE, 0);
-    request.header.store.op = op;
-    request.size = strlen(key) + 1 + strlen(value);
-    request.payload = keel_allocate(request.size + 1, 1);
-    stpcpy(stpcpy(request.payload, key) + 1, value);
-    keel_store_serve(agent->store, &request, &answer, NULL);
-    free(request.payload);
-    if (agent->board) {
-        agent->board->store_changes++;
-        keel_board_ring_all(agent->board);
-    }
-}
-
-static void mark(struct keel_agent *agent, char sign, int rank)
-{
-    char line[16];
-    snprintf(line, sizeof line, "%c%d\n", sign, rank);
-    change_store(agent, KEEL_STORE_APPEND, ROLL_KEY, line);
-}
-
-void keel_custody_strike_off(struct keel_agent *agent, int world_rank)
-{
-    mark(agent, '-', world_rank);
-}
-
-static void tell_event(struct keel_agent *agent, const struct keel_item *news, const char *name,
-                       json_t *fields)
-{
-    const char *path = text_in(fields, "path");
-    keel_events_write(agent->events, name, json_incref(fields));
-    if (strcmp(name, "checkpoint") == 0)
-        keel_news_say(agent, news, KEEL_WARNING,
-                      "the application has saved step %lld%s%s; start it again from that checkpoint",
-                      (long long)number_in(fields, "step"), *path ? " in " : "", path);
-    else if (strcmp(name, "unsaved") == 0)
-        keel_news_say(agent, news, KEEL_ERROR, "the application cannot save: %s", text_in(fields, "message"));
-    else
-        keel_news_say(agent, news, KEEL_WARNING, "the job goes on without %zu of its ranks",
-                      json_array_size(json_object_get(fields, "ranks")));
-}
-
-void keel_custody_tell_unsaved(struct keel_agent *agent, const char *why)
-{
-    json_t *fields = json_pack("{s:s}", "message", why);
-    tell_event(agent, NULL, "unsaved", fields);
-    json_decref(fields);
-}
-
-static void on_note(struct keel_agent *agent, const struct keel_item *news, const json_t *note)
-{
-    const json_t *fault = json_object_get(note, "fault"), *ranks = json_object_get(fault, "ranks");
-    bool spoils = strcmp(text_in(fault, "kind"), keel_fault_kind_name(KEEL_FAULT_MEMORY)) == 0;
-    for (size_t i = 0; spoils && i < json_array_size(ranks); i++)
-        mark(agent, '!', (int)json_integer_value(json_array_get(ranks, i)));
-    if (json_object_get(note, "params"))
-        change_store(agent, KEEL_STORE_SET, PARAMS_KEY, text_in(note, "params"));
-    if (*text_in(note, "custody"))
-        tell_event(agent, news, text_in(note, "custody"), json_object_get(note, "fields"));
-}
-
-void keel_custody_on_news(struct keel_agent *agent, const struct keel_item *news)
-{
-    if (!keel_agent_is_custodial(agent))
-        return;
-    for (int i = 0; news->kind == KEEL_ITEM_LOST && i < news->loss.ranks.count; i++)
-        keel_custody_strike_off(agent, news->loss.ranks.first + i);
-    if (news->kind == KEEL_ITEM_EVENT && news->event.type == KEEL_EV_DIED)
-        keel_custody_strike_off(agent, news->event.rank);
-    if (news->size == 0 || *keel_item_text(news) != '{')
-        return;
-    json_t *note = json_loadb(keel_item_text(news), news->size, 0, NULL);
-    on_note(agent, news, note);
-    json_decref(note);
 }

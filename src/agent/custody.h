@@ -8,8 +8,6 @@ void keel_custody_serve(struct keel_connection *connection, const struct keel_me
 /* Keep the roll in the store, and write the events that ranks have asked for. */
 void keel_custody_on_news(struct keel_agent *agent, const struct keel_item *news);
 
-bool keel_agent_is_custodial(const struct keel_agent *agent);
-
 /* Have the ranks save and end the job. Returns false, and does nothing, if the state is not theirs. */
 bool keel_custody_order_dump(struct keel_agent *agent);
 

@@ -176,6 +176,26 @@ static void kill_leftovers(const struct keel_agent *agent, const struct keel_pro
     keel_leftovers_kill_rank(process->pid, variables);
 }
 
+static bool any_needs_the_courier(const struct keel_agent *agent)
+{
+    for (const struct keel_page *page = agent->board->pages; page < agent->board->pages + agent->size; page++)
+        if (!page->exited && page->phase != KEEL_PHASE_EPILOGUE)
+            return true;
+    return false;
+}
+
+/* Its successor has another address, which takes a new epoch. */
+static void on_couriers_end(struct keel_agent *agent, int status)
+{
+    keel_helper_drop(&agent->courier.process);
+    keel_connections_drain(agent);
+    keel_connection_close(agent->courier.connection);
+    agent->courier.died_in = agent->board->epoch;
+    keel_signals_await_own(agent, status);
+    if (!agent->ending && any_needs_the_courier(agent))
+        keel_report_courier(agent, status);
+}
+
 /* Returns whether there was such a child. */
 static bool reap_one(struct keel_agent *agent, idtype_t which, pid_t pid)
 {
@@ -193,7 +213,7 @@ static bool reap_one(struct keel_agent *agent, idtype_t which, pid_t pid)
         process->reaped = true;
         keel_deaths_on_end(agent, process, status);
     } else if (child.si_pid == agent->courier.process.pid) {
-        keel_courier_on_end(agent, status);
+        on_couriers_end(agent, status);
     } else if (!keel_hosting_on_end(agent, child.si_pid, status)) {
         keel_hooks_on_end(agent, child.si_pid, status);
     }

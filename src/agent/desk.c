@@ -8,26 +8,12 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "agent/custody.h"
-#include "agent/reconfigure.h"
-#include "agent/records.h"
 #include "base/memfd.h"
 #include "control/bytes.h"
 #include "wire/socket.h"
 
 #define MOST_CALLERS 32
 #define LONGEST_REQUEST (64 * KEEL_KIB)
-
-static const struct {
-    const char *name;
-    void (*serve)(struct keel_agent *agent, struct keel_caller *caller, const json_t *request);
-} requests[] = {
-    {"status", keel_status_serve},         {"records", keel_records_serve},
-    {"events", keel_manager_serve_events}, {"attach", keel_manager_serve_attach},
-    {"order", keel_manager_serve_order},   {"fault", keel_manager_serve_fault},
-    {"config", keel_settings_serve},       {"reconfigure", keel_reconfigure_serve},
-    {"params", keel_custody_serve_params}, {"dump", keel_dump_serve},
-};
 
 struct keel_caller {
     struct keel_caller *next;
@@ -95,15 +81,10 @@ void keel_desk_refuse(struct keel_caller *caller, const char *format, ...)
 static void serve(struct keel_caller *caller, const json_t *request)
 {
     const char *name = json_string_value(json_object_get(request, "request"));
-    size_t i = 0;
-    while (name && i < KEEL_COUNT_OF(requests) && strcmp(name, requests[i].name) != 0)
-        i++;
     if (json_integer_value(json_object_get(request, "version")) != KEEL_DESK_VERSION)
         keel_desk_refuse(caller, "this agent takes requests with \"version\": %d", KEEL_DESK_VERSION);
-    else if (!name || i == KEEL_COUNT_OF(requests))
+    else if (!name || !caller->agent->inputs->on_call(caller->agent, caller, name, request))
         keel_desk_refuse(caller, "unknown \"request\": \"%.64s\"", name ? name : "");
-    else
-        requests[i].serve(caller->agent, caller, request);
 }
 
 static void on_readable(struct bufferevent *stream, void *context)

@@ -3,27 +3,13 @@
 #include "agent/adoption.h"
 
 #include <signal.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "agent/callbacks.h"
-#include "agent/custody.h"
 #include "base/text.h"
 
 #define TIME_TO_FAIL (3 * KEEL_SECOND)
-/* A signal that a spare node gets has most likely gone to the others too. */
-#define TIME_TO_HEAR KEEL_SECOND
-
-void keel_agent_give_up(struct keel_agent *agent, const char *format, ...)
-{
-    if (*agent->verdict)
-        return;
-    va_list args;
-    va_start(args, format);
-    vsnprintf(agent->verdict, sizeof agent->verdict, format, args);
-    va_end(args);
-}
 
 static void kill_ranks(struct keel_agent *agent)
 {
@@ -40,7 +26,7 @@ static void signal_ranks(struct keel_agent *agent, int signal)
     keel_timer_set(agent->kill_timer, agent->config->shutdown_timeout_ns);
 }
 
-static void end_ranks(struct keel_agent *agent, int status, int signal)
+void keel_end_ranks(struct keel_agent *agent, int status, int signal)
 {
     if (agent->adoption && !agent->ending && status != KEEL_EXIT_FINISHED && signal == SIGTERM) {
         keel_adoption_fail_ranks(agent);
@@ -50,7 +36,7 @@ static void end_ranks(struct keel_agent *agent, int status, int signal)
         keel_reserve_release(); /* for the last save */
         agent->ending = KEEL_LINGERING;
         agent->exit_status = status;
-        keel_spare_listen(agent);
+        keel_spare_hear(agent);
         keel_spare_stop(agent);
         for (struct keel_process *process = agent->processes; process; process = process->next)
             if (process->pid == 0 || process->bystander)
@@ -72,16 +58,16 @@ static void end_ranks(struct keel_agent *agent, int status, int signal)
 void keel_ending_go_on(struct keel_agent *agent)
 {
     if (agent->ending == KEEL_LINGERING)
-        end_ranks(agent, agent->exit_status, 0);
+        keel_end_ranks(agent, agent->exit_status, 0);
 }
 
 /* The ranks here do not wait for the job to agree: it may be out of reach. */
-static void end_job(struct keel_agent *agent, int status, int signal, enum keel_save_reason save,
-                    const char *cause)
+void keel_end_job(struct keel_agent *agent, int status, int signal, enum keel_save_reason save,
+                  const char *cause)
 {
     char why[sizeof agent->verdict + 200];
     bool first = !agent->ending;
-    end_ranks(agent, status, signal);
+    keel_end_ranks(agent, status, signal);
     if (!first)
         return;
     keel_saver_owe(agent, save);
@@ -91,16 +77,11 @@ static void end_job(struct keel_agent *agent, int status, int signal, enum keel_
                      json_pack("{s:o}", "say", keel_json_text(why)));
 }
 
-enum keel_save_reason keel_agent_reason_to_save(const struct keel_agent *agent, enum keel_save_reason why)
-{
-    return agent->config->on_fault == KEEL_ON_FAULT_EXIT ? KEEL_SAVE_NONE : why;
-}
-
 void keel_agent_fail(struct keel_agent *agent, int status, int signal, enum keel_save_reason why)
 {
     char cause[sizeof agent->verdict + 20];
     snprintf(cause, sizeof cause, "cannot go on: %s", agent->verdict);
-    end_job(agent, status, signal, keel_agent_reason_to_save(agent, why), cause);
+    keel_end_job(agent, status, signal, keel_agent_reason_to_save(agent, why), cause);
 }
 
 void keel_agent_end(struct keel_agent *agent, int status, int signal)
@@ -114,7 +95,7 @@ void keel_agent_leave(struct keel_agent *agent, int status)
         keel_saver_owe(agent, keel_agent_reason_to_save(agent, KEEL_SAVE_STOP));
     agent->released = true;
     if (!agent->ending)
-        end_ranks(agent, status, SIGTERM);
+        keel_end_ranks(agent, status, SIGTERM);
     if (!keel_saver_has_saved_alone(agent))
         agent->exit_status = status;
 }
@@ -130,36 +111,11 @@ static bool all_ranks_live(const struct keel_agent *agent)
 }
 
 /* A job that is asked to stop counts as finished only if every rank answers by exiting with status 0. */
-static int status_to_hope_for(const struct keel_agent *agent)
+int keel_status_to_hope_for(const struct keel_agent *agent)
 {
     struct keel_scene scene = keel_agent_scene(agent);
     bool answers = scene.view && !scene.view->vacancies && !keel_agent_is_custodial(agent);
     return answers && all_ranks_live(agent) ? KEEL_EXIT_FINISHED : KEEL_EXIT_FAILED;
-}
-
-void keel_agent_dump(struct keel_agent *agent, const char *cause)
-{
-    end_job(agent, status_to_hope_for(agent), SIGTERM, KEEL_SAVE_STOP, cause);
-}
-
-static void pass_on(struct keel_agent *agent, int signal)
-{
-    char cause[32];
-    bool dumps = keel_signal_dumps(agent, signal);
-    snprintf(cause, sizeof cause, "got SIG%s", sigabbrev_np(signal));
-    if (dumps && keel_custody_order_dump(agent)) {
-        keel_agent_say(agent, KEEL_WARNING, "%s; the ranks save by their own callbacks", cause);
-        return;
-    }
-    keel_agent_say(agent, KEEL_WARNING, "%s; %s", cause,
-                   dumps && keel_saver_has_state(agent) ? "saving the last snapshot, and ending the ranks"
-                   : keel_saver_is_loading(agent) ? "no rank runs yet, and the checkpoints stay as they are"
-                   : dumps && signal != SIGTERM   ? "ending the ranks"
-                                                  : "passing it on to the ranks");
-    if (dumps)
-        keel_agent_dump(agent, cause);
-    else
-        end_job(agent, status_to_hope_for(agent), signal, KEEL_SAVE_NONE, cause);
 }
 
 void keel_ending_agreed(struct keel_agent *agent, struct keel_ending ending)
@@ -169,31 +125,7 @@ void keel_ending_agreed(struct keel_agent *agent, struct keel_ending ending)
         return;
     agent->interrupt_due = ending.signal == SIGINT;
     bool asked = ending.status == KEEL_EXIT_FINISHED && ending.signal != SIGKILL;
-    end_ranks(agent, asked ? status_to_hope_for(agent) : ending.status, ending.signal);
-}
-
-void keel_ending_on_request(struct keel_agent *agent, int signal)
-{
-    if (agent->interrupt_due && signal == SIGINT) {
-        agent->interrupt_due = false;
-    } else if (agent->ending && signal == SIGINT) {
-        keel_agent_say(agent, KEEL_WARNING, "got SIGINT while the job was ending; killing the ranks");
-        end_ranks(agent, agent->exit_status = KEEL_EXIT_FAILED, SIGKILL);
-        agent->released |= !agent->processes && !keel_saver_is_busy(agent);
-        keel_saver_abandon(agent);
-    } else if (agent->ending || agent->leaving) {
-        return;
-    } else if (!keel_agent_scene(agent).view) {
-        keel_agent_give_up(agent, "got SIG%s before it had joined the job", sigabbrev_np(signal));
-        keel_agent_leave(agent, KEEL_EXIT_FAILED);
-    } else if (!agent->board || agent->retired) {
-        keel_agent_say(agent, KEEL_WARNING, "got SIG%s; this node has no ranks, and leaves the job",
-                       sigabbrev_np(signal));
-        agent->leaving = true;
-        keel_timer_set(agent->kill_timer, TIME_TO_HEAR);
-    } else {
-        pass_on(agent, signal);
-    }
+    keel_end_ranks(agent, asked ? keel_status_to_hope_for(agent) : ending.status, ending.signal);
 }
 
 static void kill_stragglers(struct keel_agent *agent)
@@ -209,7 +141,7 @@ static void kill_stragglers(struct keel_agent *agent)
             count == 1 ? "" : "s", ranks, keel_format_duration(timeout, agent->config->shutdown_timeout_ns));
     if (count > 0)
         agent->exit_status = KEEL_GREATER(agent->exit_status, KEEL_EXIT_FAILED);
-    end_ranks(agent, agent->exit_status, SIGKILL);
+    keel_end_ranks(agent, agent->exit_status, SIGKILL);
 }
 
 /* A process that the warm spare has yet to fork is only late. */
@@ -225,11 +157,12 @@ void keel_ending_on_timer(evutil_socket_t fd, short what, void *context)
     struct keel_agent *agent = context;
     /* Ranks that stop in good order may be waiting to take one more snapshot. */
     if (agent->ending == KEEL_SIGNALLED && keel_saver_is_busy(agent))
-        keel_timer_set(agent->kill_timer, KEEL_GREATER(agent->config->shutdown_timeout_ns, TIME_TO_HEAR));
+        keel_timer_set(agent->kill_timer,
+                       KEEL_GREATER(agent->config->shutdown_timeout_ns, KEEL_TIME_TO_HEAR));
     else if (agent->ending == KEEL_SIGNALLED)
         kill_stragglers(agent);
     else if (agent->ending == KEEL_LINGERING)
-        end_ranks(agent, agent->exit_status, SIGTERM);
+        keel_end_ranks(agent, agent->exit_status, SIGTERM);
     else if ((agent->leaving || agent->dumps_alone) && !agent->ending)
         keel_agent_leave(agent, KEEL_EXIT_FAILED);
     else

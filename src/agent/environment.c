@@ -110,9 +110,7 @@ int keel_environment_set_up(struct keel_agent *agent, struct keel_error *err)
         "RANK", "LOCAL_RANK", "ROLE_RANK", "GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", KEEL_AGENT_VARIABLE};
     for (size_t i = 0; i < KEEL_COUNT_OF(per_process); i++)
         unsetenv(per_process[i]);
-    int rc = keel_hosting_set_up(agent, err);
-    if (rc == KEEL_OK && config->watch_torch)
-        rc = put_site_first(err);
+    int rc = config->watch_torch ? put_site_first(err) : KEEL_OK;
     return rc == KEEL_OK ? keel_config_export(config, err) : rc;
 }
 

@@ -1,46 +1,13 @@
 /* Runs the fences of control/ for the agent: their eras, their shape, their clock and their callers. */
 #include "agent/exchange_internal.h"
 
-#include <stdarg.h>
-#include <stdio.h>
 #include <xxhash.h>
-
-#define LONGEST_TICK (250 * KEEL_MS)
 
 struct caller {
     struct keel_exchange_call call;
     uint32_t era;
     int places;
 };
-
-void keel_exchange_note(const struct keel_exchange *exchange, const char *format, ...)
-{
-    const struct keel_config *config = exchange->agent->config;
-    char text[256];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
-    keel_log(config->mpi.debug ? (enum keel_log_level)config->log.level : KEEL_DEBUG, "%s", text);
-}
-
-int64_t keel_exchange_tick_ns(const struct keel_exchange *exchange)
-{
-    return KEEL_LESSER(exchange->agent->config->node_timeout_ns / KEEL_TICKS_TO_LOSS, LONGEST_TICK);
-}
-
-int64_t keel_exchange_timeout_ns(const struct keel_exchange *exchange, const struct keel_exchange_call *call)
-{
-    return call->timeout_ns > 0 ? call->timeout_ns : exchange->agent->config->mpi.timeout_ns;
-}
-
-void keel_exchange_keep_ticking(struct keel_exchange *exchange)
-{
-    if (!evtimer_pending(exchange->ticking, NULL) &&
-        (exchange->asked || keel_fences_need_ticks(exchange->fences[false]) ||
-         keel_fences_need_ticks(exchange->fences[true])))
-        keel_timer_set(exchange->ticking, keel_exchange_tick_ns(exchange));
-}
 
 static void go_on(struct keel_exchange *exchange, bool for_epoch)
 {
@@ -105,12 +72,26 @@ static void on_tick(evutil_socket_t fd, short what, void *context)
     }
 }
 
-struct keel_exchange *keel_exchange_of(struct keel_agent *agent)
+static void hear(struct keel_exchange *exchange, const struct keel_letter *letter, struct keel_blob *data)
+{
+    bool for_epoch = letter->kind == KEEL_LETTER_EPOCH_FENCE;
+    if (letter->kind > KEEL_LETTER_EPOCH_FENCE) {
+        keel_questions_hear(exchange, letter, data);
+        return;
+    }
+    keel_fences_on_packet(exchange->fences[for_epoch],
+                          &(struct keel_fence_packet){letter->from, letter->to, letter->id, letter->type,
+                                                      letter->step, data->size ? data : NULL});
+    go_on(exchange, for_epoch);
+}
+
+static struct keel_exchange *exchange_of(struct keel_agent *agent)
 {
     if (agent->exchange)
         return agent->exchange;
     struct keel_exchange *exchange = keel_allocate(1, sizeof *exchange);
     *exchange = (struct keel_exchange){.agent = agent,
+                                       .hear = hear,
                                        .ticking = evtimer_new(agent->base, on_tick, exchange),
                                        .ending = evtimer_new(agent->base, on_ending, exchange),
                                        .feeding = evtimer_new(agent->base, keel_parcels_on_timer, exchange),
@@ -120,7 +101,7 @@ struct keel_exchange *keel_exchange_of(struct keel_agent *agent)
 
 void keel_exchange_advance(struct keel_agent *agent)
 {
-    struct keel_exchange *exchange = keel_exchange_of(agent);
+    struct keel_exchange *exchange = exchange_of(agent);
     uint32_t eras[] = {agent->course.starts + 1, agent->board->epoch};
     for (int for_epoch = 0; for_epoch < 2; for_epoch++) {
         if (eras[for_epoch] <= exchange->eras[for_epoch])
@@ -164,20 +145,6 @@ void keel_exchange_close(struct keel_agent *agent)
     event_free(exchange->feeding);
     free(exchange);
     agent->exchange = NULL;
-}
-
-void keel_exchange_hear(struct keel_exchange *exchange, const struct keel_letter *letter,
-                        struct keel_blob *data)
-{
-    bool for_epoch = letter->kind == KEEL_LETTER_EPOCH_FENCE;
-    if (letter->kind > KEEL_LETTER_EPOCH_FENCE) {
-        keel_questions_hear(exchange, letter, data);
-        return;
-    }
-    keel_fences_on_packet(exchange->fences[for_epoch],
-                          &(struct keel_fence_packet){letter->from, letter->to, letter->id, letter->type,
-                                                      letter->step, data->size ? data : NULL});
-    go_on(exchange, for_epoch);
 }
 
 /* Keel's own fence would gain microseconds from a ring, and depend on every link in it. */
@@ -234,4 +201,24 @@ void keel_exchange_enter(struct keel_agent *agent, struct keel_exchange_fence fe
     keel_fences_enter(exchange->fences[fence.for_epoch], &entry);
     keel_bytes_free(&list);
     go_on(exchange, fence.for_epoch);
+}
+
+void keel_exchange_ask(struct keel_agent *agent, int place, struct keel_exchange_call call)
+{
+    keel_exchange_advance(agent);
+    keel_questions_ask(agent->exchange, place, call);
+}
+
+void keel_exchange_serve(struct keel_agent *agent, keel_exchange_server *server, void *context)
+{
+    if (!server && !agent->exchange)
+        return;
+    exchange_of(agent)->server = server;
+    agent->exchange->server_context = context;
+}
+
+void keel_exchange_on_packet(struct keel_agent *agent, const struct keel_packet *packet)
+{
+    if (packet->node >= 0 && packet->node < agent->config->nnodes)
+        keel_ways_on_packet(exchange_of(agent), packet);
 }

@@ -136,14 +136,15 @@ void keel_direct_forget(struct keel_way *way)
 }
 
 /* UCX proves nothing about a sender, so it brings the ranks' fences and nothing else. */
-static void on_ucx_message(void *exchange, struct iovec head, struct iovec body)
+static void on_ucx_message(void *context, struct iovec head, struct iovec body)
 {
+    struct keel_exchange *exchange = context;
     struct keel_letter letter;
     if (!keel_letter_read(head.iov_base, head.iov_len, &letter) || letter.kind != KEEL_LETTER_FENCE)
         return;
     struct keel_blob *data = keel_blob_of(body.iov_base, body.iov_len);
     keel_exchange_note_arrival(exchange, &letter, data->size, "UCX");
-    keel_exchange_hear(exchange, &letter, data);
+    exchange->hear(exchange, &letter, data);
     keel_blob_drop(data);
 }
 

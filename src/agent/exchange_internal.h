@@ -28,6 +28,7 @@ struct keel_way {
 
 struct keel_exchange {
     struct keel_agent *agent;
+    void (*hear)(struct keel_exchange *exchange, const struct keel_letter *letter, struct keel_blob *data);
     struct event *ticking, *ending, *feeding;
     uint32_t eras[2];              /* of the start, and of the epoch; 0 without a place */
     struct keel_fences *fences[2]; /* the same */
@@ -44,10 +45,7 @@ struct keel_exchange {
     bool told_architecture;
 };
 
-/* exchange.c */
-struct keel_exchange *keel_exchange_of(struct keel_agent *agent);
-void keel_exchange_hear(struct keel_exchange *exchange, const struct keel_letter *letter,
-                        struct keel_blob *data);
+/* exchange_clock.c */
 int64_t keel_exchange_tick_ns(const struct keel_exchange *exchange);
 int64_t keel_exchange_timeout_ns(const struct keel_exchange *exchange, const struct keel_exchange_call *call);
 void keel_exchange_keep_ticking(struct keel_exchange *exchange);
@@ -55,8 +53,11 @@ void keel_exchange_keep_ticking(struct keel_exchange *exchange);
 /* Into the log: with PMIxDebug at any level, and else at `debug`. */
 void keel_exchange_note(const struct keel_exchange *exchange, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
+void keel_exchange_note_arrival(const struct keel_exchange *exchange, const struct keel_letter *letter,
+                                size_t size, const char *way);
 
 /* exchange_questions.c */
+void keel_questions_ask(struct keel_exchange *exchange, int place, struct keel_exchange_call call);
 void keel_questions_hear(struct keel_exchange *exchange, const struct keel_letter *letter,
                          struct keel_blob *data);
 void keel_questions_tick(struct keel_exchange *exchange);
@@ -67,9 +68,8 @@ void keel_questions_drop_old(struct keel_exchange *exchange);
 void keel_ways_send(struct keel_exchange *exchange, struct keel_letter letter, struct keel_blob *data);
 struct keel_way *keel_way_to(struct keel_exchange *exchange, const struct keel_seat *seat);
 void keel_ways_open_early(struct keel_exchange *exchange);
+void keel_ways_on_packet(struct keel_exchange *exchange, const struct keel_packet *packet);
 void keel_ways_close(struct keel_exchange *exchange);
-void keel_exchange_note_arrival(const struct keel_exchange *exchange, const struct keel_letter *letter,
-                                size_t size, const char *way);
 
 /* exchange_direct.c */
 void keel_direct_send(struct keel_exchange *exchange, struct keel_way *way, struct keel_letter letter,

@@ -80,10 +80,8 @@ static void put(struct keel_exchange *exchange, struct keel_question *question)
                        question->question);
 }
 
-void keel_exchange_ask(struct keel_agent *agent, int place, struct keel_exchange_call call)
+void keel_questions_ask(struct keel_exchange *exchange, int place, struct keel_exchange_call call)
 {
-    keel_exchange_advance(agent);
-    struct keel_exchange *exchange = agent->exchange;
     struct keel_question *question = keel_allocate(1, sizeof *question);
     int64_t now_ns = keel_now(), timeout_ns = keel_exchange_timeout_ns(exchange, &call);
     *question = (struct keel_question){.next = exchange->asked,
@@ -97,14 +95,6 @@ void keel_exchange_ask(struct keel_agent *agent, int place, struct keel_exchange
     exchange->asked = question;
     put(exchange, question);
     keel_exchange_keep_ticking(exchange);
-}
-
-void keel_exchange_serve(struct keel_agent *agent, keel_exchange_server *server, void *context)
-{
-    if (!server && !agent->exchange)
-        return;
-    keel_exchange_of(agent)->server = server;
-    agent->exchange->server_context = context;
 }
 
 static void give_answer(struct keel_exchange *exchange, struct keel_question *heard)

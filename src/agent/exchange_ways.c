@@ -112,23 +112,12 @@ static void on_letter(struct keel_exchange *exchange, struct keel_way *way, bool
         keel_direct_on_greeting(exchange, way, letter, data);
     } else {
         keel_exchange_note_arrival(exchange, letter, data->size, direct ? "a direct link" : "a control link");
-        keel_exchange_hear(exchange, letter, data);
+        exchange->hear(exchange, letter, data);
     }
 }
 
-void keel_exchange_note_arrival(const struct keel_exchange *exchange, const struct keel_letter *letter,
-                                size_t size, const char *way)
+void keel_ways_on_packet(struct keel_exchange *exchange, const struct keel_packet *packet)
 {
-    static const char *const subjects[] = {"a fence", "Keel's fence", "a question", "an answer", "thanks"};
-    keel_exchange_note(exchange, "%zu bytes of %s have come from place %d over %s, with a %s header", size,
-                       subjects[letter->kind], letter->from, way, letter->native ? "native" : "portable");
-}
-
-void keel_exchange_on_packet(struct keel_agent *agent, const struct keel_packet *packet)
-{
-    if (packet->node < 0 || packet->node >= agent->config->nnodes)
-        return;
-    struct keel_exchange *exchange = keel_exchange_of(agent);
     struct keel_way *way =
         keel_way_to(exchange, &(struct keel_seat){.member = packet->from, .node = packet->node});
     struct keel_blob *whole = keel_parcel_assemble(way, packet);

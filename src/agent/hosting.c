@@ -25,12 +25,6 @@ struct errand {
     uint64_t id;
 };
 
-void keel_hosting_tell(struct keel_agent *agent, struct keel_pmi_message message)
-{
-    if (agent->hosting && agent->hosting->door.channel)
-        keel_pmi_send(agent->hosting->door.channel, message);
-}
-
 static void on_errand_end(void *context, const struct keel_exchange_end *end)
 {
     struct errand *errand = context;
@@ -305,11 +299,6 @@ void keel_hosting_go_on(struct keel_agent *agent)
         close_door(hosting);
     else if (is_current(agent) && hosting->door.channel)
         tell_limits(agent);
-}
-
-bool keel_hosting_is_in_use(const struct keel_agent *agent)
-{
-    return agent->hosting && agent->hosting->door.in_use;
 }
 
 static void forget(struct keel_hosted_server **link)

@@ -10,6 +10,12 @@
 
 #define TIME_FOR_LAST_WORDS KEEL_SECOND
 
+void keel_hosting_tell(struct keel_agent *agent, struct keel_pmi_message message)
+{
+    if (agent->hosting && agent->hosting->door.channel)
+        keel_pmi_send(agent->hosting->door.channel, message);
+}
+
 static json_int_t number_in(const json_t *object, const char *key)
 {
     return json_integer_value(json_object_get(object, key));

@@ -40,15 +40,16 @@ struct keel_hosting {
     char *spare_env; /* the PMIxEnv with which the warm spare started */
 };
 
-/* hosting.c. Does nothing while there is no server. */
-void keel_hosting_tell(struct keel_agent *agent, struct keel_pmi_message message);
-
 /* hosting_job.c */
 int keel_hosting_describe_start(struct keel_agent *agent, struct keel_error *err);
 json_t *keel_hosting_describe_job(const struct keel_agent *agent);
 void keel_hosting_drop_inherited(void);
 
 /* hosting_faults.c */
+
+/* Does nothing while there is no server. */
+void keel_hosting_tell(struct keel_agent *agent, struct keel_pmi_message message);
+
 void keel_hosting_on_finding(struct keel_agent *agent, const struct keel_pmi_message *message);
 void keel_hosting_on_grace(evutil_socket_t fd, short what, void *agent);
 void keel_hosting_fail(struct keel_agent *agent, const char *why);

@@ -207,3 +207,8 @@ void keel_hosting_add_variables(const struct keel_agent *agent, int rank, char *
                     releases[i], agent->board->node, door->port);
     add_defaults(agent, text, size);
 }
+
+bool keel_hosting_is_in_use(const struct keel_agent *agent)
+{
+    return agent->hosting && agent->hosting->door.in_use;
+}

@@ -3,6 +3,7 @@
 #include "agent/internal.h"
 
 #include <signal.h>
+#include <stdio.h>
 #include <sys/wait.h>
 
 #include "control/bytes.h"
@@ -18,6 +19,36 @@ static bool may_be_the_librarys_doing(int status)
     return WIFEXITED(status) || WTERMSIG(status) == SIGABRT || WTERMSIG(status) == SIGSEGV;
 }
 
+static void report_death(struct keel_agent *agent, struct keel_process *process)
+{
+    int rank = process->rank;
+    char who[32], how[64];
+    keel_process_retire(agent, process);
+    keel_signals_await_own(agent, process->status);
+    if (process->status == 0) {
+        agent->ranks[rank].exited_ns = keel_now();
+        agent->board->pages[rank].exited = true;
+        keel_board_ring_all(agent->board);
+        keel_meeting_enter_if_all_came(agent, KEEL_PARTY_RANKS);
+        keel_report_event(agent, rank, (struct keel_event){.type = KEEL_EV_EXITED}, NULL);
+    } else if (agent->ending) {
+        agent->exit_status = KEEL_GREATER(agent->exit_status, KEEL_EXIT_FAILED);
+        keel_end_all_waits(agent);
+    } else {
+        snprintf(who, sizeof who, "(pid %d) ", (int)process->pid);
+        keel_report_failure(agent, rank, WIFSIGNALED(process->status) ? WTERMSIG(process->status) : 0, who,
+                            keel_describe_status(how, process->status));
+    }
+}
+
+/* Begin an audit now, or when the one in progress is over. */
+static void hurry_audit(struct keel_agent *agent)
+{
+    agent->audit.hurried = agent->audit.in_use = true;
+    if (agent->audit.timer && !agent->audit.busy)
+        keel_timer_set(agent->audit.timer, 0);
+}
+
 static void send_or_take(struct keel_agent *agent, const struct keel_seat *seat, struct keel_packet packet)
 {
     if (seat && seat->member == agent->member)
@@ -31,7 +62,7 @@ void keel_inquest_report(struct keel_agent *agent, struct keel_process *process)
     struct keel_scene scene = keel_agent_scene(agent);
     if (agent->ending || agent->adoption || !scene.view || !keel_ledger_of(agent, process->rank) ||
         !may_be_the_librarys_doing(process->status)) {
-        keel_report_death(agent, process);
+        report_death(agent, process);
         return;
     }
     process->bystander = process->inquest = keel_now();
@@ -42,20 +73,20 @@ void keel_inquest_report(struct keel_agent *agent, struct keel_process *process)
 void keel_inquest_on_packet(struct keel_agent *agent, const struct keel_packet *packet)
 {
     if (packet->type == KEEL_PACKET_INQUEST) {
-        keel_audit_hurry(agent);
+        hurry_audit(agent);
         return;
     }
     for (struct keel_process *process = agent->processes; process; process = process->next)
         if (process->inquest && !process->retired && packet->more == agent->board->epoch &&
             packet->number == (uint64_t)agent->board->first_rank + (uint64_t)process->rank)
-            keel_report_death(agent, process);
+            report_death(agent, process);
 }
 
 void keel_inquest_release_overdue(struct keel_agent *agent)
 {
     for (struct keel_process *process = agent->processes; process; process = process->next)
         if (process->inquest && !process->retired && keel_now() - process->inquest >= TIME_TO_JUDGE)
-            keel_report_death(agent, process);
+            report_death(agent, process);
 }
 
 static void clear(struct keel_agent *agent, const struct keel_standing *ranks, int rank)

@@ -24,6 +24,8 @@
 
 /* A process in an uninterruptible wait outlasts SIGKILL. It is not waited for longer than this. */
 #define KEEL_TIME_TO_DIE (10 * KEEL_SECOND)
+/* A signal that a spare node gets has most likely gone to the others too. */
+#define KEEL_TIME_TO_HEAR KEEL_SECOND
 
 /* The descriptors that a process is born with. */
 struct keel_pipes {
@@ -33,6 +35,9 @@ struct keel_pipes {
 
 #define KEEL_VARIABLES_SIZE 8192
 #define KEEL_RANK_LOG "rank-%d.%d.log" /* a world rank, and how many processes it had before */
+
+/* The status of a process that its launcher reaped before that could be read. */
+#define KEEL_UNKNOWN_SIGNAL 126
 
 #define KEEL_NO_PIPES ((struct keel_pipes){{-1, -1}, {-1, -1}})
 
@@ -106,7 +111,21 @@ struct keel_meeting {
 
 enum keel_health { KEEL_HEALTHY, KEEL_CHECKING, KEEL_UNHEALTHY };
 
+/* Nearly every file sends, and what comes in may concern any of them. So those that receive pass it up
+ * through these, which inputs.c fills in. */
+extern const struct keel_inputs {
+    void (*on_report)(struct keel_agent *agent, struct keel_item report, const void *text, size_t size);
+    void (*on_message)(struct keel_connection *connection, const struct keel_message *message);
+    /* At the desk. False if there is no request of that name. */
+    bool (*on_call)(struct keel_agent *agent, struct keel_caller *caller, const char *name,
+                    const json_t *request);
+    void (*on_packet)(struct keel_agent *agent, const struct keel_packet *packet);
+    void (*on_hangup)(struct keel_agent *agent, int node, uint64_t member, bool refused);
+    void (*on_rejection)(struct keel_agent *agent, const char *trouble); /* by the master */
+} keel_inputs;
+
 struct keel_agent {
+    const struct keel_inputs *inputs;
     struct keel_config *config;
     struct keel_command command;
     char job_id[48], host[HOST_NAME_MAX + 1], socket_name[64];
@@ -185,26 +204,38 @@ struct keel_agent {
     char verdict[1200];
 };
 
-/* agent.c */
+/* common.c */
 struct keel_policy keel_agent_policy(const struct keel_agent *agent);
+struct keel_scene keel_agent_scene(const struct keel_agent *agent);
+
+/* The newest agreed course, which may be ahead of agent->course. For members only. */
+const struct keel_course *keel_agent_course(const struct keel_agent *agent);
+bool keel_agent_is_custodial(const struct keel_agent *agent);
+enum keel_save_reason keel_agent_reason_to_save(const struct keel_agent *agent, enum keel_save_reason why);
+bool keel_signal_dumps(const struct keel_agent *agent, int signal);
 void keel_agent_say(struct keel_agent *agent, enum keel_log_level level, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
+void keel_news_say(struct keel_agent *agent, const struct keel_item *news, enum keel_log_level level,
+                   const char *format, ...) __attribute__((format(printf, 4, 5)));
+
+/* Keep the agent's last words, unless it has some already. */
+void keel_agent_give_up(struct keel_agent *agent, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+
+/* As in "was killed by SIGKILL". */
+const char *keel_describe_status(char text[64], int status);
 void keel_timer_set(struct event *timer, int64_t from_now_ns);
 int keel_agent_open_job_dir(struct keel_agent *agent, struct keel_error *err);
 uint64_t keel_random_id(void);
 
 /* membership.c */
 void keel_membership_join(struct keel_agent *agent);
-void keel_membership_prepare_starts(struct keel_agent *agent);
+void keel_membership_on_report(struct keel_agent *agent, struct keel_item report, const void *text,
+                               size_t size);
 void keel_membership_on_timer(evutil_socket_t fd, short what, void *agent);
 
 /* After an event for the cluster: do what it has decided. That may close any connection. */
 void keel_membership_act(struct keel_agent *agent);
-void keel_report(struct keel_agent *agent, struct keel_item report, const void *text, size_t size);
-struct keel_scene keel_agent_scene(const struct keel_agent *agent);
-
-/* The newest agreed course, which may be ahead of agent->course. For members only. */
-const struct keel_course *keel_agent_course(const struct keel_agent *agent);
 
 /* peers.c */
 #define KEEL_DIRECT (UINT64_C(1) << 63) /* in the number of a KEEL_PACKET_FENCE: it takes a direct link */
@@ -230,6 +261,7 @@ bool keel_peers_was_refused(const struct keel_peers *peers, int node);
 const char *keel_peers_master_trouble(const struct keel_peers *peers);
 
 /* place.c: the duties that concern this node's ranks. */
+void keel_place_prepare_starts(struct keel_agent *agent);
 void keel_place_take(struct keel_agent *agent, int place);
 void keel_place_restart(struct keel_agent *agent);
 void keel_place_enter(struct keel_agent *agent);
@@ -252,7 +284,6 @@ void keel_meeting_enter_if_all_came(struct keel_agent *agent, enum keel_party pa
 
 /* courier.c */
 void keel_courier_start_if_due(struct keel_agent *agent);
-void keel_courier_on_end(struct keel_agent *agent, int status);
 void keel_courier_stop(struct keel_agent *agent);
 
 /* hooks.c */
@@ -295,16 +326,16 @@ int keel_helper_start(struct keel_agent *agent, struct keel_launch launch, struc
 /* Kills what is left of it. */
 void keel_helper_drop(struct keel_helper *helper);
 
-/* ranks.c */
-
+/* starting.c */
 /* Start the ranks that are wanted, unless something is to be waited for. */
 void keel_ranks_start_due(struct keel_agent *agent);
+
+/* ranks.c */
 
 /* Give a rank that is due a new process, which has no pid yet. */
 int keel_ranks_add_process(struct keel_agent *agent, int rank, struct keel_error *err);
 void keel_ranks_signal(struct keel_agent *agent, int signal);
 void keel_ranks_retire(struct keel_agent *agent);
-void keel_process_launch(struct keel_agent *agent, struct keel_process *process);
 void keel_process_born(struct keel_agent *agent, struct keel_process *process, pid_t pid);
 void keel_process_retire(struct keel_agent *agent, struct keel_process *process);
 struct keel_process *keel_process_by_id(const struct keel_agent *agent, int id);
@@ -324,67 +355,82 @@ int keel_deaths_status_to_come(pid_t pid);
 void keel_deaths_on_mutex(evutil_socket_t fd, short what, void *agent);
 void keel_deaths_on_bystander_timer(evutil_socket_t fd, short what, void *agent);
 
-/* spare.c */
+/* launching.c */
+void keel_process_launch(struct keel_agent *agent, struct keel_process *process);
 void keel_spare_start(struct keel_agent *agent);
-void keel_spare_ask(struct keel_agent *agent);
 void keel_spare_listen(struct keel_agent *agent);
+void keel_fail_to_start(struct keel_agent *agent, const struct keel_error *err);
+
+/* spare.c */
+void keel_spare_ask(struct keel_agent *agent);
+bool keel_spare_hear(struct keel_agent *agent); /* false if it has ended */
+struct keel_process *keel_next_unborn(const struct keel_agent *agent);
 void keel_spare_stop(struct keel_agent *agent);
 
 /* connections.c */
-void keel_connections_on_accept(evutil_socket_t fd, short what, void *agent);
-void keel_connections_drain(struct keel_agent *agent);
 struct keel_connection *keel_connection_by_serial(const struct keel_agent *agent, uint64_t serial);
 void keel_connection_close(struct keel_connection *connection);
 void keel_connections_close_all(struct keel_agent *agent);
 
-/* requests.c: answer a request, or act on a notice. That may close any connection, this one too. */
-void keel_request_serve(struct keel_connection *connection, const struct keel_message *message);
-
 /* Send the answer, or if `rc` is a failure the refusal that `err` explains. */
 void keel_request_answer(struct keel_connection *connection, struct keel_message answer, int rc,
                          struct keel_error *err);
+
+/* receiving.c */
+void keel_connections_on_accept(evutil_socket_t fd, short what, void *agent);
+void keel_connections_drain(struct keel_agent *agent);
+
+/* requests.c: answer a request, or act on a notice. That may close any connection, this one too. */
+void keel_request_serve(struct keel_connection *connection, const struct keel_message *message);
 
 /* shared_store.c. Notes for the store begin with this byte; all others are JSON. */
 #define KEEL_STORE_NOTE 'S'
 void keel_shared_store_ask(struct keel_connection *connection, const struct keel_message *request);
 void keel_shared_store_on_note(struct keel_agent *agent, const struct keel_item *note);
 
-/* reports.c: what this node tells the job. */
+/* notes.c */
+void keel_report(struct keel_agent *agent, struct keel_item report, const void *text, size_t size);
 void keel_report_event(struct keel_agent *agent, int rank, struct keel_event event, const char *text);
-void keel_report_death(struct keel_agent *agent, struct keel_process *process);
-void keel_report_absent(struct keel_agent *agent, int rank, int waiting_world_rank);
-void keel_report_wedged(struct keel_agent *agent, int rank);
-void keel_report_trouble(struct keel_agent *agent, int rank, enum keel_fault_kind kind, const char *text);
-void keel_report_courier(struct keel_agent *agent, int status);
 void keel_report_start(struct keel_agent *agent, const struct keel_process *process);
+void keel_report_wedged(struct keel_agent *agent, int rank);
+void keel_report_courier(struct keel_agent *agent, int status);
 void keel_report_fatal(struct keel_agent *agent, enum keel_fault_kind kind, const int *world_ranks, int count,
                        const char *text);
-
-/* These take over the note, which every member gets. reports.c says what it may hold. */
 void keel_report_with(struct keel_agent *agent, struct keel_item report, json_t *note);
 void keel_report_note(struct keel_agent *agent, json_t *note);
-
-/* Act on a fault that the controller has found: replace this node's culprits, or renew the links. */
-void keel_report_halt(struct keel_agent *agent, const json_t *fault);
-
-/* Kill a rank's process for a fault of its own. Takes over the fault. */
-void keel_report_dismissal(struct keel_agent *agent, int rank, json_t *fault);
-
-/* As in "was killed by SIGKILL". */
-const char *keel_describe_status(char text[64], int status);
-
-/* Ask the agent of a world rank on another node whether that has exited; and that agent's side. */
-void keel_ask_after(struct keel_agent *agent, int world_rank, int waiting_world_rank);
-void keel_on_asked_after(struct keel_agent *agent, const struct keel_packet *packet);
 
 /* The fields of a `fault` event. */
 json_t *keel_fault_of(const struct keel_agent *agent, enum keel_fault_kind kind, const int *world_ranks,
                       int count, const char *message);
 
+/* A note with the fault of a rank, or with -1 of this node; and the report of a rank's event. */
+json_t *keel_note_of_fault(const struct keel_agent *agent, enum keel_fault_kind kind, int rank,
+                           const char *message);
+struct keel_item keel_item_of(const struct keel_agent *agent, int rank, struct keel_event event);
+
+/* failures.c. The first takes over the note. */
+void keel_report_dead(struct keel_agent *agent, int rank, int signal, json_t *note);
+void keel_report_failure(struct keel_agent *agent, int rank, int signal, const char *who, const char *how);
+void keel_report_trouble(struct keel_agent *agent, int rank, enum keel_fault_kind kind, const char *text);
+
+/* Kill a rank's process for a fault of its own. Takes over the fault. */
+void keel_report_dismissal(struct keel_agent *agent, int rank, json_t *fault);
+
+/* reports.c */
+void keel_end_all_waits(struct keel_agent *agent);
+void keel_report_absent(struct keel_agent *agent, int rank, int waiting_world_rank);
+
+/* These take over the note, which every member gets. reports.c says what it may hold. */
+
+/* Act on a fault that the controller has found: replace this node's culprits, or renew the links. */
+void keel_report_halt(struct keel_agent *agent, const json_t *fault);
+
+/* Ask the agent of a world rank on another node whether that has exited; and that agent's side. */
+void keel_ask_after(struct keel_agent *agent, int world_rank, int waiting_world_rank);
+void keel_on_asked_after(struct keel_agent *agent, const struct keel_packet *packet);
+
 /* news.c: what the job tells this node, and this node its user. */
 void keel_news_tell(struct keel_agent *agent, const struct keel_item *news);
-void keel_news_say(struct keel_agent *agent, const struct keel_item *news, enum keel_log_level level,
-                   const char *format, ...) __attribute__((format(printf, 4, 5)));
 void keel_news_adrift(struct keel_agent *agent, int lost);
 void keel_news_expelled(struct keel_agent *agent);
 
@@ -395,29 +441,31 @@ void keel_agent_end(struct keel_agent *agent, int status, int signal);
 
 /* The same, where a checkpoint is written for another reason than a failure that would come again. */
 void keel_agent_fail(struct keel_agent *agent, int status, int signal, enum keel_save_reason why);
-enum keel_save_reason keel_agent_reason_to_save(const struct keel_agent *agent, enum keel_save_reason why);
-
-/* End it with a checkpoint. `cause` is as in "got SIGTERM". */
-void keel_agent_dump(struct keel_agent *agent, const char *cause);
 
 /* End this agent alone: the job may go on without it. */
 void keel_agent_leave(struct keel_agent *agent, int status);
-void keel_agent_give_up(struct keel_agent *agent, const char *format, ...)
-    __attribute__((format(printf, 2, 3)));
+
+/* For stopping.c. The first concerns this node alone. */
+void keel_end_ranks(struct keel_agent *agent, int status, int signal);
+void keel_end_job(struct keel_agent *agent, int status, int signal, enum keel_save_reason save,
+                  const char *cause);
+int keel_status_to_hope_for(const struct keel_agent *agent);
+
 void keel_ending_agreed(struct keel_agent *agent, struct keel_ending ending);
 void keel_ending_go_on(struct keel_agent *agent); /* after the ranks' last callbacks */
-void keel_ending_on_request(struct keel_agent *agent, int signal);
 void keel_ending_on_timer(evutil_socket_t fd, short what, void *agent);
 
 /* Between events. */
 bool keel_ending_is_over(struct keel_agent *agent);
 
-/* signals.c */
-int keel_signals_catch(struct keel_agent *agent, struct keel_error *err);
-void keel_signals_on_signal(evutil_socket_t fd, short what, void *agent);
-void keel_signals_release(int status);
-bool keel_signal_dumps(const struct keel_agent *agent, int signal);
+/* stopping.c */
+void keel_ending_on_request(struct keel_agent *agent, int signal);
 
 /* A child has ended with this status. If by a signal that schedulers send to all processes at once, the
  * agent's own may be on its way, and comes first. */
 void keel_signals_await_own(struct keel_agent *agent, int status);
+
+/* signals.c */
+int keel_signals_catch(struct keel_agent *agent, struct keel_error *err);
+void keel_signals_on_signal(evutil_socket_t fd, short what, void *agent);
+void keel_signals_release(int status);

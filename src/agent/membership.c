@@ -10,16 +10,6 @@
 #define TIME_TO_MENTION (5 * KEEL_SECOND)
 #define LONGEST_ATTEMPT (120 * KEEL_SECOND)
 
-struct keel_scene keel_agent_scene(const struct keel_agent *agent)
-{
-    return agent->cluster ? keel_cluster_scene(agent->cluster) : (struct keel_scene){0};
-}
-
-const struct keel_course *keel_agent_course(const struct keel_agent *agent)
-{
-    return &keel_agent_scene(agent).view->course;
-}
-
 /* The first attempt lasts a second, and each further one twice as long. Within one it dials at every tick. */
 static int64_t time_for_attempts(int64_t attempts)
 {
@@ -61,22 +51,6 @@ void keel_membership_join(struct keel_agent *agent)
     }
 }
 
-/* The warm spare inherits the variables, and so the size of the world. */
-void keel_membership_prepare_starts(struct keel_agent *agent)
-{
-    struct keel_error err;
-    if (agent->adoption)
-        return;
-    if (keel_environment_set_up(agent, &err) != KEEL_OK) {
-        keel_agent_give_up(agent, "%s", err.text);
-        keel_agent_leave(agent, KEEL_EXIT_FAILED);
-        return;
-    }
-    agent->world = keel_roster_world(keel_agent_scene(agent).roster);
-    keel_spare_stop(agent);
-    keel_spare_start(agent);
-}
-
 /* An agent that joins the same job anew keeps its files and its warm spare. */
 static void begin(struct keel_agent *agent)
 {
@@ -91,7 +65,7 @@ static void begin(struct keel_agent *agent)
         keel_agent_say(agent, KEEL_WARNING, "%s", err.text);
     keel_log(KEEL_INFO, "job %s starts %d ranks of %s", agent->job_id, keel_roster_world(roster),
              agent->adoption ? "another launcher" : agent->command.program);
-    keel_membership_prepare_starts(agent);
+    keel_place_prepare_starts(agent);
 }
 
 /* Without a spare, the ranks need another machine under this node's number. */
@@ -227,7 +201,8 @@ void keel_membership_act(struct keel_agent *agent)
     keel_timer_set(agent->cluster_timer, wake_at_ns == KEEL_NEVER ? KEEL_NEVER : wake_at_ns - keel_now());
 }
 
-void keel_report(struct keel_agent *agent, struct keel_item report, const void *text, size_t size)
+void keel_membership_on_report(struct keel_agent *agent, struct keel_item report, const void *text,
+                               size_t size)
 {
     if (agent->dumps_alone)
         keel_custody_hear_alone(agent, report, text, size);

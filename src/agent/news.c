@@ -2,7 +2,6 @@
 #include "agent/adoption.h"
 
 #include <inttypes.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -13,24 +12,6 @@
 #include "agent/records.h"
 #include "agent/spreading.h"
 #include "base/text.h"
-
-/* In a larger job only the controller prints what concerns other nodes: srun would show every copy. */
-#define MOST_NODES_THAT_PRINT 8
-
-void keel_news_say(struct keel_agent *agent, const struct keel_item *news, enum keel_log_level level,
-                   const char *format, ...)
-{
-    char text[1400];
-    va_list args;
-    va_start(args, format);
-    vsnprintf(text, sizeof text, format, args);
-    va_end(args);
-    if (!news || news->origin == agent->member || agent->config->nnodes <= MOST_NODES_THAT_PRINT ||
-        keel_cluster_leads(agent->cluster))
-        keel_agent_say(agent, level, "%s", text);
-    else
-        keel_log(level, "%s", text);
-}
 
 static const char *text_in(const json_t *object, const char *key)
 {

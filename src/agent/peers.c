@@ -7,10 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/exchange.h"
 #include "agent/listening.h"
-#include "agent/records.h"
-#include "agent/stacks.h"
 #include "base/error.h"
 #include "control/bytes.h"
 #include "link/link.h"
@@ -192,35 +189,6 @@ static void learn_addresses(struct keel_peers *peers, struct keel_link *link, st
     peers->knows_address = true;
 }
 
-static void on_packet_for_agent(struct keel_agent *agent, const struct keel_packet *packet)
-{
-    if (packet->type == KEEL_PACKET_FENCE)
-        keel_exchange_on_packet(agent, packet);
-    else if (packet->type == KEEL_PACKET_AWAITED)
-        keel_on_asked_after(agent, packet);
-    else if (packet->type == KEEL_PACKET_ALARM)
-        keel_vigil_on_alarm(agent);
-    else if (packet->type == KEEL_PACKET_INQUEST || packet->type == KEEL_PACKET_CLEARED)
-        keel_inquest_on_packet(agent, packet);
-    else if (packet->type == KEEL_PACKET_SURVEY || packet->type == KEEL_PACKET_STANDINGS)
-        keel_survey_on_packet(agent, packet);
-    else if (packet->type == KEEL_PACKET_LOOK || packet->type == KEEL_PACKET_STACK)
-        keel_stacks_on_packet(agent, packet);
-    else if (packet->type == KEEL_PACKET_PROBE || packet->type == KEEL_PACKET_PROBED)
-        keel_probes_on_packet(agent, packet);
-    else if (packet->type == KEEL_PACKET_RECORD || packet->type == KEEL_PACKET_RECORDED)
-        keel_records_on_packet(agent, packet);
-}
-
-static void dispatch(struct keel_agent *agent, const struct keel_packet *packet)
-{
-    if (packet->type < KEEL_PACKET_FENCE)
-        keel_cluster_on_packet(agent->cluster, keel_now(), packet);
-    else if (packet->to == agent->member)
-        on_packet_for_agent(agent, packet);
-    keel_membership_act(agent);
-}
-
 static void on_frame(void *owner, struct keel_link *link, const void *frame, size_t size)
 {
     struct keel_peers *peers = owner;
@@ -241,7 +209,7 @@ static void on_frame(void *owner, struct keel_link *link, const void *frame, siz
     if (packet.type == KEEL_PACKET_JOIN && size == sizeof packet + sizeof(struct keel_application))
         learn_addresses(peers, link, packet.blob);
     peers->calling = route;
-    dispatch(peers->agent, &packet);
+    peers->agent->inputs->on_packet(peers->agent, &packet);
     peers->calling = NULL;
     keel_blob_drop(packet.blob);
 }
@@ -253,16 +221,13 @@ static void on_master_failed(struct keel_peers *peers, enum keel_link_end end, c
     snprintf(peers->master_trouble, sizeof peers->master_trouble, " (%s, port %d: %s)",
              agent->config->master_addr, (int)agent->config->control_port, why);
     if (end == KEEL_LINK_REJECTED && !agent->begun) {
-        keel_agent_give_up(agent, "cannot join the job%s", peers->master_trouble);
-        keel_agent_leave(agent, KEEL_EXIT_USAGE);
+        agent->inputs->on_rejection(agent, peers->master_trouble);
         return;
     }
     if (first && !agent->begun)
         keel_log(KEEL_INFO, "waiting for node 0%s", peers->master_trouble);
-    if (end == KEEL_LINK_REFUSED && !agent->begun && agent->cluster) {
-        keel_cluster_on_hangup(agent->cluster, keel_now(), 0, 0, true);
-        keel_membership_act(agent);
-    }
+    if (end == KEEL_LINK_REFUSED && !agent->begun && agent->cluster)
+        agent->inputs->on_hangup(agent, 0, 0, true);
 }
 
 static void on_end(void *owner, struct keel_link *link, enum keel_link_end end, const char *why)
@@ -287,8 +252,7 @@ static void on_end(void *owner, struct keel_link *link, enum keel_link_end end, 
     if (end != KEEL_LINK_CLOSED && end != KEEL_LINK_REFUSED && !may_be_dying)
         return;
     peers->nodes[route.node].refused = end == KEEL_LINK_REFUSED;
-    keel_cluster_on_hangup(agent->cluster, keel_now(), route.node, route.member, end == KEEL_LINK_REFUSED);
-    keel_membership_act(agent);
+    agent->inputs->on_hangup(agent, route.node, route.member, end == KEEL_LINK_REFUSED);
 }
 
 static void on_warning(void *owner, const char *text)

@@ -4,7 +4,24 @@
 #include <signal.h>
 #include <stdio.h>
 
+#include "agent/hosting.h"
 #include "base/error.h"
+
+/* The warm spare inherits the variables, and so the size of the world. */
+void keel_place_prepare_starts(struct keel_agent *agent)
+{
+    struct keel_error err;
+    if (agent->adoption)
+        return;
+    if (keel_environment_set_up(agent, &err) != KEEL_OK || keel_hosting_set_up(agent, &err) != KEEL_OK) {
+        keel_agent_give_up(agent, "%s", err.text);
+        keel_agent_leave(agent, KEEL_EXIT_FAILED);
+        return;
+    }
+    agent->world = keel_roster_world(keel_agent_scene(agent).roster);
+    keel_spare_stop(agent);
+    keel_spare_start(agent);
+}
 
 static int set_up(struct keel_agent *agent, int place, struct keel_error *err)
 {
@@ -21,7 +38,7 @@ static int set_up(struct keel_agent *agent, int place, struct keel_error *err)
     agent->board = keel_memory_board(agent->memory);
     agent->size = size;
     if (agent->world != agent->board->world)
-        keel_membership_prepare_starts(agent);
+        keel_place_prepare_starts(agent);
     snprintf(agent->board->address, sizeof agent->board->address, "%s",
              keel_scene_seat(scene, (int)agent->config->node_rank)->contact.address);
     agent->courier = (struct keel_courier){.refilling = agent->course.looped && layout.nodes > 1};

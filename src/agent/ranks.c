@@ -1,4 +1,4 @@
-/* The processes that take on ranks: starting, signalling and retiring them. */
+/* The processes that take on ranks: their births, signalling and retiring them. */
 #include "agent/adoption.h"
 
 #include <signal.h>
@@ -6,17 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "agent/hosting.h"
-#include "agent/reconfigure.h"
 #include "base/error.h"
-
-static void fail_to_start(struct keel_agent *agent, const struct keel_error *err)
-{
-    bool never_ran = agent->course.epoch == 1;
-    keel_agent_give_up(agent, "%s", err->text);
-    keel_agent_end(agent, err->code == KEEL_EINVAL && never_ran ? KEEL_EXIT_USAGE : KEEL_EXIT_FAILED,
-                   SIGKILL);
-}
 
 struct keel_process *keel_process_by_id(const struct keel_agent *agent, int id)
 {
@@ -38,19 +28,6 @@ void keel_process_born(struct keel_agent *agent, struct keel_process *process, p
     if (agent->held)
         kill(pid, SIGSTOP);
     keel_report_start(agent, process);
-}
-
-void keel_process_launch(struct keel_agent *agent, struct keel_process *process)
-{
-    struct keel_error err;
-    char variables[KEEL_VARIABLES_SIZE];
-    struct keel_launch launch = {agent->command.program, agent->command.argv, variables,
-                                 keel_environment_of(agent, process, variables), 0};
-    pid_t pid;
-    if (keel_spawn(agent, launch, &process->pipes, &pid, &err) == KEEL_OK)
-        keel_process_born(agent, process, pid);
-    else
-        fail_to_start(agent, &err);
 }
 
 int keel_ranks_add_process(struct keel_agent *agent, int rank, struct keel_error *err)
@@ -80,45 +57,6 @@ int keel_ranks_add_process(struct keel_agent *agent, int rank, struct keel_error
     *link = agent->ranks[rank].process = process;
     agent->ranks[rank].last_id = process->id;
     return KEEL_OK;
-}
-
-static void start_rank(struct keel_agent *agent, int rank)
-{
-    struct keel_error err;
-    if (keel_hosting_prepare(agent, &err) != KEEL_OK || keel_ranks_add_process(agent, rank, &err) != KEEL_OK)
-        fail_to_start(agent, &err);
-    else if (agent->spare.socket >= 0)
-        keel_spare_ask(agent);
-    else
-        keel_process_launch(agent, agent->ranks[rank].process);
-}
-
-void keel_ranks_start_due(struct keel_agent *agent)
-{
-    if (agent->ending || agent->health != KEEL_HEALTHY || agent->courier.refilling ||
-        keel_saver_is_loading(agent) || agent->held)
-        return;
-    if (!keel_reconfigure_is_settled(agent))
-        return;
-    /* The old ranks may hold ports and devices. */
-    if (agent->start_pending && !agent->processes) {
-        agent->start_pending = false;
-        if (!agent->leaving)
-            evtimer_del(agent->kill_timer);
-        for (int rank = 0; rank < agent->size; rank++)
-            agent->ranks[rank].need = KEEL_RANK_DUE;
-    }
-    for (int rank = 0; rank < agent->size; rank++)
-        if (agent->ranks[rank].need == KEEL_RANK_DUE)
-            keel_page_reset(&agent->board->pages[rank]);
-    for (int rank = 0; rank < agent->size && !agent->ending && !agent->adoption; rank++) {
-        if (agent->ranks[rank].need != KEEL_RANK_DUE)
-            continue;
-        start_rank(agent, rank);
-        /* Each start waits for an exec. The rest follow after the heartbeat. */
-        if (keel_now() >= keel_cluster_wake_at(agent->cluster))
-            return;
-    }
 }
 
 /* Until it is reaped, the process keeps its number from being given to another. */

@@ -18,6 +18,7 @@ struct keel_capture {
     struct keel_capture *next;
     pthread_t thread;
     struct keel_packet request; /* or zeroed, on a fault */
+    keel_records_answer *answer;
     char name[48];
     int folder, number, first_rank, ranks;
     json_t *heading; /* the fields that all lines share */
@@ -188,7 +189,7 @@ static void collect(struct keel_agent *agent, struct timespec until)
         if (pthread_timedjoin_np(capture->thread, &name, &until) == 0) {
             *link = capture->next;
             if (capture->request.type == KEEL_PACKET_RECORD)
-                keel_records_answer(agent, &capture->request, name);
+                capture->answer(agent, &capture->request, name);
             drop(capture);
         } else {
             link = &capture->next;
@@ -263,13 +264,15 @@ void keel_records_save(struct keel_agent *agent, const json_t *fault)
         look_for_written(-1, 0, agent);
 }
 
-void keel_records_save_on_request(struct keel_agent *agent, const struct keel_packet *request)
+void keel_records_save_on_request(struct keel_agent *agent, const struct keel_packet *request,
+                                  keel_records_answer *answer)
 {
     if (!start_capture(agent, NULL)) {
-        keel_records_answer(agent, request, NULL);
+        answer(agent, request, NULL);
         return;
     }
     agent->captures->request = *request;
+    agent->captures->answer = answer;
     look_for_written(-1, 0, agent);
 }
 

@@ -45,7 +45,7 @@ static void take_answer(struct keel_agent *agent, const struct keel_packet *answ
         keel_timer_set(request->timer, 0);
 }
 
-void keel_records_answer(struct keel_agent *agent, const struct keel_packet *request, const char *file)
+static void give_answer(struct keel_agent *agent, const struct keel_packet *request, const char *file)
 {
     char path[2 * PATH_MAX], folder[PATH_MAX];
     struct keel_packet answer = {.type = KEEL_PACKET_RECORDED, .number = request->number};
@@ -62,7 +62,7 @@ void keel_records_answer(struct keel_agent *agent, const struct keel_packet *req
 void keel_records_on_packet(struct keel_agent *agent, const struct keel_packet *packet)
 {
     if (packet->type == KEEL_PACKET_RECORD)
-        keel_records_save_on_request(agent, packet);
+        keel_records_save_on_request(agent, packet, give_answer);
     else
         take_answer(agent, packet);
 }
@@ -94,7 +94,7 @@ void keel_records_serve(struct keel_agent *agent, struct keel_caller *caller, co
         if (!holder)
             take_answer(agent, &packet);
         else if (holder->member == agent->member)
-            keel_records_save_on_request(agent, &packet);
+            keel_records_save_on_request(agent, &packet, give_answer);
         else
             keel_peers_send_to(agent->peers, holder, packet);
     }

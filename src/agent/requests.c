@@ -96,24 +96,6 @@ static int prepare_answer(struct keel_connection *connection, const struct keel_
     return answer->fd >= 0 ? KEEL_OK : keel_fail(err, KEEL_EINVAL, "a request out of turn");
 }
 
-void keel_request_answer(struct keel_connection *connection, struct keel_message answer, int rc,
-                         struct keel_error *err)
-{
-    struct keel_agent *agent = connection->agent;
-    struct keel_error failure;
-    answer.header.epoch = agent->board ? agent->board->epoch : 0;
-    if (rc != KEEL_OK) {
-        answer = keel_message_of(answer.header.type, 0);
-        answer.header.code = rc;
-        answer.payload = err->text;
-        answer.size = strlen(err->text);
-    }
-    if ((rc = keel_message_send(connection->socket, &answer, &failure)) != KEEL_OK && rc != KEEL_EENDED) {
-        keel_agent_say(agent, KEEL_ERROR, "cannot answer process %d: %s", (int)connection->pid, failure.text);
-        keel_connection_close(connection);
-    }
-}
-
 static void answer_request(struct keel_connection *connection, const struct keel_message *request)
 {
     struct keel_error err;

@@ -1,4 +1,4 @@
-/* The saver's state, shared by the files agent/saving*.c. */
+/* The saver's state, shared by the files agent/sav*.c. */
 #pragma once
 
 #include "agent/internal.h"
@@ -65,7 +65,8 @@ struct keel_saver {
     struct keel_caller *callers[8];
 };
 
-/* saving.c */
+/* saver.c */
+bool keel_saver_is_forsaken(const struct keel_agent *agent);
 void keel_saver_start(struct keel_agent *agent, struct keel_chore *chore, const struct keel_chore_kind *kind);
 void keel_saver_answer(struct keel_agent *agent, struct keel_saving_answer answer, const char *text);
 

@@ -66,21 +66,6 @@ void keel_saver_close(struct keel_agent *agent)
     agent->saver = NULL;
 }
 
-void keel_saver_start(struct keel_agent *agent, struct keel_chore *chore, const struct keel_chore_kind *kind)
-{
-    agent->saver->chore = chore;
-    agent->saver->chore_round = agent->saver->seen.round;
-    keel_chore_start(chore, kind, agent->saver->bell);
-}
-
-void keel_saver_answer(struct keel_agent *agent, struct keel_saving_answer answer, const char *text)
-{
-    answer.round = agent->saver->seen.round;
-    agent->saver->answered = !answer.unsettled;
-    keel_report(agent, (struct keel_item){.kind = KEEL_ITEM_HAVE, .answer = answer}, text,
-                text ? strlen(text) : 0);
-}
-
 /* Paths go into events and messages, which are read from other working directories. */
 static void name_dir(struct keel_agent *agent)
 {
@@ -281,11 +266,6 @@ static void attend_chore(struct keel_agent *agent)
     keel_chore_drop(chore);
 }
 
-static bool is_forsaken(const struct keel_agent *agent)
-{
-    return agent->ending && (agent->released || keel_cluster_is_adrift(agent->cluster));
-}
-
 /* A write that is under way is let finish: cancelled, it would remove files that a stand-in has made anew. */
 static void go_on_alone(struct keel_agent *agent)
 {
@@ -327,25 +307,13 @@ void keel_saver_go_on(struct keel_agent *agent)
             s->owed = KEEL_SAVE_NONE; /* The job has agreed on an end without a save, or that is over. */
         keep_snapshots(agent);
         attend_chore(agent);
-        if (is_forsaken(agent))
+        if (keel_saver_is_forsaken(agent))
             go_on_alone(agent);
         else if (keel_agent_scene(agent).view->saving.round == s->seen.round)
             work_on_round(agent);
     } while (keel_agent_scene(agent).view->saving.round != s->seen.round);
     keep_snapshots(agent);
     set_timer(agent);
-}
-
-bool keel_saver_has_state(const struct keel_agent *agent)
-{
-    const struct keel_view *view = keel_agent_scene(agent).view;
-    return view && keel_course_has_snapshots(&view->course);
-}
-
-void keel_saver_owe(struct keel_agent *agent, enum keel_save_reason why)
-{
-    if (why >= KEEL_SAVE_STOP && !agent->saver->owed && keel_saver_has_state(agent))
-        agent->saver->owed = why;
 }
 
 void keel_saver_abandon(struct keel_agent *agent)
@@ -359,26 +327,4 @@ void keel_saver_abandon(struct keel_agent *agent)
     else if (s->seen.why)
         keel_saver_answer(agent, (struct keel_saving_answer){.failed = true}, why);
     s->owed = KEEL_SAVE_NONE;
-}
-
-bool keel_saver_is_busy(const struct keel_agent *agent)
-{
-    const struct keel_saver *s = agent->saver;
-    const struct keel_view *view = keel_agent_scene(agent).view;
-    if (!view || agent->rejoining)
-        return false;
-    if (is_forsaken(agent))
-        return s->owed && !s->concluded && agent->board && !agent->retired;
-    return view->saving.why || s->wish.why || (s->chore && !s->chore->progress.cancelled && s->concluded);
-}
-
-bool keel_saver_has_saved_alone(const struct keel_agent *agent)
-{
-    return agent->saver->alone && agent->saver->concluded;
-}
-
-bool keel_saver_is_loading(const struct keel_agent *agent)
-{
-    const struct keel_view *view = keel_agent_scene(agent).view;
-    return view && view->saving.phase == KEEL_SAVING_LOADING;
 }

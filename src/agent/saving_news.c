@@ -5,7 +5,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/custody.h"
 #include "base/text.h"
 
 /* An agent that has joined since knows only the directory. */
@@ -134,25 +133,4 @@ void keel_saver_on_news(struct keel_agent *agent, const struct keel_item *news)
          side++)
         if (keel_side_place(agent, side) == news->stand_in.place)
             agent->saver->stood_in[side] = news->stand_in.round;
-}
-
-void keel_dump_serve(struct keel_agent *agent, struct keel_caller *caller, const json_t *request)
-{
-    (void)request;
-    struct keel_saver *s = agent->saver;
-    size_t waiting = 0;
-    while (waiting < KEEL_COUNT_OF(s->callers) && s->callers[waiting])
-        waiting++;
-    if (keel_custody_order_dump(agent)) {
-        keel_desk_answer(caller, json_pack("{s:s}", "message", "the ranks save by their own callbacks"));
-    } else if (!keel_saver_has_state(agent)) {
-        keel_desk_refuse(
-            caller, "the job has no snapshot to save: it protects no state, or has not reached its loop");
-    } else if (s->concluded || waiting == KEEL_COUNT_OF(s->callers)) {
-        keel_desk_refuse(caller, "the job is ending already");
-    } else {
-        s->callers[waiting] = caller;
-        if (!agent->ending)
-            keel_agent_dump(agent, "was asked for a dump");
-    }
 }

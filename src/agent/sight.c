@@ -1,6 +1,8 @@
 /* Looking at this node's ranks from outside: their pages, and their processes. */
 #include "agent/internal.h"
 
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
 
@@ -12,6 +14,32 @@
 /* A rank that sleeps in a wait looks again every 200 ms, if it gets a processor. */
 #define TIME_TO_LOOK_AGAIN (600 * KEEL_MS)
 #define TIME_TO_PONG (500 * KEEL_MS)
+
+/* For how long the main thread could have run, but had no processor. 0 if the kernel does not count that. */
+static int64_t queued_ns(pid_t pid)
+{
+    char path[40], text[80] = "";
+    snprintf(path, sizeof path, "/proc/%d/schedstat", (int)pid);
+    FILE *file = pid > 0 ? fopen(path, "re") : NULL;
+    const char *second = file && fgets(text, sizeof text, file) ? strchr(text, ' ') : NULL;
+    if (file)
+        fclose(file);
+    return second ? strtoll(second, NULL, 10) : 0;
+}
+
+static void add_pace(const struct keel_agent *agent, int rank, struct keel_standing *standing)
+{
+    const struct keel_page *page = &agent->board->pages[rank];
+    const struct keel_rank *own = &agent->ranks[rank];
+    int64_t tally_ns = page->wait.tally_ns;
+    standing->seen_ns = keel_now();
+    standing->waited_ns = tally_ns < 0 ? tally_ns + standing->seen_ns : tally_ns;
+    standing->queued_ns = queued_ns(standing->pid);
+    standing->busy_until_ns = page->busy_until_ns;
+    standing->suspected = own->repute.changes == standing->changes ? own->repute.suspected : 0;
+    standing->slow_percent =
+        own->process && own->process->id == own->repute.process ? own->repute.slow_percent : 0;
+}
 
 /* Below a wrapper script, the process that has joined is the one that matters. */
 static pid_t pid_of(const struct keel_process *process)
@@ -71,7 +99,7 @@ static int64_t starved_ns(const struct keel_page *page, struct keel_sight *sight
 {
     int64_t before_ns = sight->queued_ns;
     bool starts = page->calls <= 1 && !sight->waiting && !sight->stopped;
-    sight->queued_ns = starts ? keel_queued_ns(pid) : 0;
+    sight->queued_ns = starts ? queued_ns(pid) : 0;
     return before_ns && sight->queued_ns > before_ns ? sight->queued_ns - before_ns : 0;
 }
 
@@ -184,7 +212,20 @@ struct keel_standing keel_standing_of(struct keel_agent *agent, int rank)
         .has_ledger = page->has_ledger,
     };
     memcpy(standing.section, page->section, sizeof standing.section - 1);
-    keel_standing_add_pace(agent, rank, &standing);
+    add_pace(agent, rank, &standing);
     add_ledger(agent, rank, &standing);
     return standing;
+}
+
+bool keel_any_ledger_is_known(const struct keel_agent *agent)
+{
+    for (int rank = 0; rank < agent->size; rank++)
+        if (keel_ledger_of(agent, rank))
+            return true;
+    return agent->audit.in_use;
+}
+
+bool keel_is_unmodified(const struct keel_agent *agent)
+{
+    return keel_any_ledger_is_known(agent) && !keel_agent_course(agent)->protects;
 }

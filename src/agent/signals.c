@@ -11,28 +11,7 @@
 #include "agent/hangup.h"
 #include "base/error.h"
 
-#define TIME_BETWEEN_SIGNALS (50 * KEEL_MS)
 #define SECONDS_FOR_LAST_OUTPUT 1
-
-bool keel_signal_dumps(const struct keel_agent *agent, int signal)
-{
-    return signal == SIGTERM || (signal && signal == keel_signal_of(agent->config->checkpoints.signal));
-}
-
-void keel_signals_await_own(struct keel_agent *agent, int status)
-{
-    int signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
-    sigset_t set;
-    if (agent->ending || !keel_signal_dumps(agent, signal) || !keel_saver_has_state(agent) ||
-        keel_now() < agent->awaited_signal_ns + KEEL_SECOND)
-        return;
-    sigemptyset(&set);
-    sigaddset(&set, signal);
-    int64_t wait_ns = KEEL_LESSER(TIME_BETWEEN_SIGNALS, agent->config->node_timeout_ns / 4);
-    if (sigtimedwait(&set, NULL, &(struct timespec){.tv_nsec = wait_ns}) == signal)
-        keel_ending_on_request(agent, signal);
-    agent->awaited_signal_ns = keel_now();
-}
 
 /* The ranks are in process groups of their own, which Ctrl-Z does not reach. */
 static void suspend(struct keel_agent *agent)

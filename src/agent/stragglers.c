@@ -13,31 +13,6 @@
 #define PERIOD_PER_NODE (5 * KEEL_MS)
 #define MOST_RANKS_TO_SPELL 8
 
-int64_t keel_queued_ns(pid_t pid)
-{
-    char path[40], text[80] = "";
-    snprintf(path, sizeof path, "/proc/%d/schedstat", (int)pid);
-    FILE *file = pid > 0 ? fopen(path, "re") : NULL;
-    const char *second = file && fgets(text, sizeof text, file) ? strchr(text, ' ') : NULL;
-    if (file)
-        fclose(file);
-    return second ? strtoll(second, NULL, 10) : 0;
-}
-
-void keel_standing_add_pace(const struct keel_agent *agent, int rank, struct keel_standing *standing)
-{
-    const struct keel_page *page = &agent->board->pages[rank];
-    const struct keel_rank *own = &agent->ranks[rank];
-    int64_t tally_ns = page->wait.tally_ns;
-    standing->seen_ns = keel_now();
-    standing->waited_ns = tally_ns < 0 ? tally_ns + standing->seen_ns : tally_ns;
-    standing->queued_ns = keel_queued_ns(standing->pid);
-    standing->busy_until_ns = page->busy_until_ns;
-    standing->suspected = own->repute.changes == standing->changes ? own->repute.suspected : 0;
-    standing->slow_percent =
-        own->process && own->process->id == own->repute.process ? own->repute.slow_percent : 0;
-}
-
 static struct keel_rank *own_rank(struct keel_agent *agent, const json_t *world_rank)
 {
     int rank = (int)json_integer_value(world_rank);

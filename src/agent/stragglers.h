@@ -30,9 +30,3 @@ void keel_stragglers_stop(struct keel_agent *agent);
 
 /* A note may have a `suspect` event, or the ranks that have `caught_up`. */
 void keel_stragglers_on_note(struct keel_agent *agent, const json_t *note);
-
-/* Complete a local rank's standing with its pace and its repute. */
-void keel_standing_add_pace(const struct keel_agent *agent, int rank, struct keel_standing *standing);
-
-/* For how long the main thread could have run, but had no processor. 0 if the kernel does not count that. */
-int64_t keel_queued_ns(pid_t pid);

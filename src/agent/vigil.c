@@ -289,7 +289,6 @@ int keel_vigil_start(struct keel_agent *agent, struct keel_error *err)
     if (!(agent->vigil.timer = evtimer_new(agent->base, on_timer, agent)))
         return keel_fail_nomem(err);
     keel_timer_set(agent->vigil.timer, SHORTEST_PERIOD);
-    keel_audit_start(agent);
     return KEEL_OK;
 }
 
@@ -298,5 +297,4 @@ void keel_vigil_stop(struct keel_agent *agent)
     if (agent->vigil.timer)
         event_free(agent->vigil.timer);
     agent->vigil.timer = NULL;
-    keel_audit_stop(agent);
 }
