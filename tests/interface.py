@@ -74,7 +74,7 @@ def parameters(name, function):
     for place, p in enumerate(listed):
         where = "keyword" if p.kind >= p.KEYWORD_ONLY else f"argument {place}"
         yield f"{name}() {where}: {p.replace(annotation=p.empty)}"
-    yield f"{name}() needs: {' '.join(p.name for p in listed if p.default is p.empty) or 'nothing'}"
+    yield f"{name}() needs: {' '.join(p.name for p in listed if p.default is p.empty and str(p)[0] != '*') or 'nothing'}"
 
 
 def members(name, kind):
@@ -83,10 +83,11 @@ def members(name, kind):
     for base in own:
         yield from (f"{name}.{field}" for field in inspect.get_annotations(base) if field[0] != "_")
         for method, value in vars(base).items():
-            # Only Keel makes a Step.
-            public = method[0] != "_" or (method[1] == "_" and (kind.__name__, method) != ("Step", "__init__"))
-            if public and inspect.isfunction(value) and method != "__repr__":
+            is_call = method in ("__init__", "__call__") and kind.__name__ != "Step"  # Only Keel makes one.
+            if inspect.isfunction(value) and (method[0] != "_" or is_call):
                 yield from parameters(f"{name}.{method}", value)
+            elif method in ("__enter__", "__getitem__", "__setitem__", "__iter__"):
+                yield f"{name}.{method}"
 
 
 def names_in(*modules):
@@ -122,6 +123,10 @@ def commands(_folder):
         if command not in ("run", "config"):
             for head in re.findall(r"^  (\S.*?)(?:  |$)", says(command, "--help"), re.MULTILINE):
                 yield from (f"keel {command} {word}" for word in re.findall(r"[a-z-]+", head))
+    usage, _, rest = says("config", "--help").partition("\n\n")
+    yield from (f"keel config {flag}" for flag in re.findall(r"--[a-z-]+", usage))
+    ignored = re.search(r"Keel does not need:(.*?)\n\n", rest, re.DOTALL)[1]
+    yield from (f"keel run {flag}" for flag in re.findall(r"--[a-z-]+", ignored))
     for name, setting in json.loads(says("config", "--json")).items():
         spellings = [*setting["flags"], *setting["variables"], *filter(None, [setting.get("key")])]
         yield from (f"setting {name}: {spelling}" for spelling in spellings)

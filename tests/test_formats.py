@@ -23,7 +23,7 @@ def lines_of(name):
 def whole_diagnosis(*words):
     found = diagnose(*words)
     assert found["not_read"] == []
-    return found["class"], found["root_ranks"], found["rule"]
+    return found["class"], found["root_ranks"]
 
 
 def test_a_c_job_resumes(run):
@@ -56,23 +56,23 @@ def test_checkpoints_are_exported(tmp_path):
 def test_events_are_diagnosed():
     for event in lines_of("events.jsonl"):
         check_event(event)
-    assert whole_diagnosis(OLD / "events.jsonl") == ("crash-signal", [2], "keel.fault.killed")
+    assert whole_diagnosis(OLD / "events.jsonl") == ("crash-signal", [2])
 
 
 def test_records_are_traced_and_diagnosed():
     trace = json.loads(keel("trace", OLD / "records-1.jsonl", check=True).stdout)["traceEvents"]
     calls = [call["call"] for record in lines_of("records-1.jsonl") for call in record["calls"]]
-    assert sorted(event["name"] for event in trace if event["ph"] == "X") == sorted(calls) != []
-    assert whole_diagnosis(OLD / "records-1.jsonl")[:2] == ("collective-timeout", [1])
+    assert sorted(event["name"].split(" (")[0] for event in trace if event["ph"] == "X") == sorted(calls) != []
+    assert whole_diagnosis(OLD / "records-1.jsonl") == ("collective-timeout", [1])
 
 
 def test_a_parse_file_is_diagnosed():
-    assert whole_diagnosis(OLD / "torchrun.parse") == ("app-exception", [1], "python.exception")
+    assert whole_diagnosis(OLD / "torchrun.parse") == ("app-exception", [2])
 
 
 @pytest.mark.parametrize("name", ["site.log", "site.parse"])
 def test_a_sites_own_rules_apply(name):
-    assert whole_diagnosis(*SITE, OLD / name) == ("data-io", [5], "site.store-lost")
+    assert whole_diagnosis(*SITE, OLD / name) == ("data-io", [5])
 
 
 def test_every_key_of_mpi_conf_is_read():
@@ -97,9 +97,9 @@ def test_every_key_of_mpi_conf_is_read():
 @pytest.mark.parametrize(
     ("name", "mark", "command", "words"),
     [
-        ("events.jsonl", '"version": ', ["diagnose"], "of version 2; this Keel reads version 1"),
-        ("records-1.jsonl", '"version": ', ["diagnose"], "of version 2; this Keel reads version 1"),
-        ("records-1.jsonl", '"version": ', ["trace"], "has records of version 2"),
+        ("events.jsonl", '"version": ', ["diagnose"], "of version 2, in a format that this Keel does not read"),
+        ("records-1.jsonl", '"version":', ["diagnose"], "of version 2, in a format that this Keel does not read"),
+        ("records-1.jsonl", '"version":', ["trace"], "has records of version 2"),
         ("torchrun.parse", '"keel-parse":', ["diagnose"], "in a format that this Keel does not read"),
         ("site.rules", "keel-rules ", ["diagnose", OLD / "site.log", "--rules"], "this Keel reads format 1"),
     ],

@@ -1,5 +1,8 @@
 #include "diagnose/diagnose.h"
 
+#include <string.h>
+
+#include "base/json.h"
 #include "diagnose/verdict.h"
 
 static int load_rules(const struct keel_inquiry *inquiry, struct keel_rules *rules, struct keel_error *err)
@@ -12,12 +15,12 @@ static int load_rules(const struct keel_inquiry *inquiry, struct keel_rules *rul
     return rc;
 }
 
-/* "No fault found" in no logs at all, or in none that made sense, would be a lie. */
+/* "No fault found" in no logs at all would be a lie. */
 static int require_content(const struct keel_logs *logs, struct keel_error *err)
 {
     const struct keel_source *troubled = NULL;
     KEEL_EACH (source, logs->sources) {
-        if (source->bytes > 0 && (!source->problem || source->clues.count > 0))
+        if (source->bytes > 0)
             return KEEL_OK;
         troubled = !troubled && source->problem ? source : troubled;
     }
@@ -58,6 +61,16 @@ static json_t *reason(struct keel_logs *logs, bool charts)
     return story;
 }
 
+/* The fault may be in the very file that only a later release reads. */
+static int refuse_blind_verdict(const struct keel_logs *logs, const json_t *diagnosis, struct keel_error *err)
+{
+    KEEL_EACH (source, logs->sources)
+        if (source->problem && strstr(source->problem, KEEL_TOO_NEW) &&
+            strcmp(keel_text_at(diagnosis, "class"), "none") == 0)
+            return keel_fail(err, KEEL_EINVAL, "%s: %s", source->name, source->problem);
+    return KEEL_OK;
+}
+
 int keel_diagnose(const struct keel_inquiry *inquiry, json_t **diagnosis, struct keel_error *err)
 {
     struct keel_rules rules = {0};
@@ -65,6 +78,8 @@ int keel_diagnose(const struct keel_inquiry *inquiry, json_t **diagnosis, struct
     int rc = read_logs(inquiry, &rules, &logs, err);
     if (rc == KEEL_OK && !(*diagnosis = reason(&logs, inquiry->charts)))
         rc = keel_fail_nomem(err);
+    if (rc == KEEL_OK && (rc = refuse_blind_verdict(&logs, *diagnosis, err)) != KEEL_OK)
+        json_decref(*diagnosis);
     keel_logs_free(&logs);
     keel_rules_free(&rules);
     return rc;

@@ -123,7 +123,7 @@ static const char *read_record(struct digest *digest, const char *text, size_t l
     digest->ended = json_object_get(record, "end");
     if (json_object_get(record, "keel-parse")) {
         if (number_in(record, "keel-parse", 0, INT32_MAX) != FORMAT_VERSION)
-            problem = "written by `keel parse` in a format that this Keel does not read";
+            problem = "written by `keel parse` " KEEL_TOO_NEW;
         if (json_is_true(json_object_get(record, "overflowed")))
             digest->reader->logs->overflowed = true;
     } else if (json_object_get(record, "file")) {

@@ -151,9 +151,7 @@ void keel_keep_event(struct keel_reader *reader, struct keel_line *line, int64_t
     int32_t version = number_of(json_object_get(event, "version"));
     if (rule && version > FORMAT_VERSION) {
         char problem[100];
-        snprintf(problem, sizeof problem,
-                 "it has events or records of version %d; this Keel reads version %d", version,
-                 FORMAT_VERSION);
+        snprintf(problem, sizeof problem, "it has events or records of version %d, " KEEL_TOO_NEW, version);
         keel_source_problem(reader->source, problem);
     } else if (rule) {
         double seconds = json_number_value(json_object_get(event, "time"));

@@ -62,6 +62,8 @@ void keel_logs_free(struct keel_logs *logs);
 /* Add a source; the pointer holds until the next is added. */
 struct keel_source *keel_sources_add(struct keel_sources *sources, const char *name);
 
+#define KEEL_TOO_NEW "in a format that this Keel does not read" /* in a problem */
+
 /* Note why a source was not read in full. The first reason stays. */
 void keel_source_problem(struct keel_source *source, const char *reason);
 
