@@ -48,7 +48,9 @@ def symbols(_folder):
 def c(folder):
     """Types of functions, values of constants and layouts of structs, as the compiler sees them."""
     code = re.sub(r"/\*.*?\*/", "", "".join(map(Path.read_text, HEADERS)), flags=re.DOTALL)
-    assert len(re.findall(r"^(?:typedef )?struct (?:\w+ )?{", code, re.MULTILINE)) == len(STRUCTS), "see STRUCTS"
+    assert len(re.findall(r"^(?:typedef )?struct (?:\w+ )?{", code, re.MULTILINE)) == len(STRUCTS), (
+        "see STRUCTS"
+    )
     constants = set(re.findall(r"\b(?:KEEL|COMEX)_[A-Z0-9_]+\b", code)) - {"KEEL_API", "COMEX_NO_MPI"}
     source = ["#define COMEX_NO_MPI", "#define MPI_VERSION", "typedef int MPI_Comm;", "#include <stdio.h>"]
     source += [f'#include "{header}"' for header in HEADERS]
@@ -159,7 +161,9 @@ def outputs(folder):
         job.wait_output("freeze at")
         asking = "status", "--job", job.wait_event("started")["job"]
         status = json.loads(says(*asking, "--json"))
-        status["ranks"] = [{key: status["ranks"][0][key] for key in ("rank", "health", "node", "pid", "step")}]
+        status["ranks"] = [
+            {key: status["ranks"][0][key] for key in ("rank", "health", "node", "pid", "step")}
+        ]
         yield from fields("status", status)
         yield from re.findall(r"^# TYPE (.*)", says(*asking, "--prometheus"), re.MULTILINE)
     finally:

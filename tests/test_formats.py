@@ -62,7 +62,9 @@ def test_events_are_diagnosed():
 def test_records_are_traced_and_diagnosed():
     trace = json.loads(keel("trace", OLD / "records-1.jsonl", check=True).stdout)["traceEvents"]
     calls = [call["call"] for record in lines_of("records-1.jsonl") for call in record["calls"]]
-    assert sorted(event["name"].split(" (")[0] for event in trace if event["ph"] == "X") == sorted(calls) != []
+    assert (
+        sorted(event["name"].split(" (")[0] for event in trace if event["ph"] == "X") == sorted(calls) != []
+    )
     assert whole_diagnosis(OLD / "records-1.jsonl") == ("collective-timeout", [1])
 
 
@@ -77,7 +79,9 @@ def test_a_sites_own_rules_apply(name):
 
 def test_every_key_of_mpi_conf_is_read():
     done = keel("config", "--json", "--mpi-conf", OLD / "mpi.conf", env=clean_environment(), check=True)
-    found = {row["key"]: row["value"] for row in json.loads(done.stdout).values() if ".conf:" in row["source"]}
+    found = {
+        row["key"]: row["value"] for row in json.loads(done.stdout).values() if ".conf:" in row["source"]
+    }
     assert found == {
         "PMIxCliTmpDirBase": "/var/tmp/%n",
         "PMIxCollFence": "ring",
@@ -97,8 +101,18 @@ def test_every_key_of_mpi_conf_is_read():
 @pytest.mark.parametrize(
     ("name", "mark", "command", "words"),
     [
-        ("events.jsonl", '"version": ', ["diagnose"], "of version 2, in a format that this Keel does not read"),
-        ("records-1.jsonl", '"version":', ["diagnose"], "of version 2, in a format that this Keel does not read"),
+        (
+            "events.jsonl",
+            '"version": ',
+            ["diagnose"],
+            "of version 2, in a format that this Keel does not read",
+        ),
+        (
+            "records-1.jsonl",
+            '"version":',
+            ["diagnose"],
+            "of version 2, in a format that this Keel does not read",
+        ),
         ("records-1.jsonl", '"version":', ["trace"], "has records of version 2"),
         ("torchrun.parse", '"keel-parse":', ["diagnose"], "in a format that this Keel does not read"),
         ("site.rules", "keel-rules ", ["diagnose", OLD / "site.log", "--rules"], "this Keel reads format 1"),
@@ -115,4 +129,6 @@ def test_a_newer_checkpoint_is_neither_passed_over_nor_removed(run, tmp_path):
     manifest = folder / "manifest.json"
     manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
     job = run("-n", 3, "--checkpoint-dir", folder.parent, PROGRAMS / "resumed", status=1)
-    assert "has version 2, and this Keel reads version 1" in job.stderr and not job.stdout and manifest.exists()
+    assert (
+        "has version 2, and this Keel reads version 1" in job.stderr and not job.stdout and manifest.exists()
+    )

@@ -43,7 +43,9 @@ def test_the_package_refuses_a_library_of_another_release(tmp_path):
     command = [sys.executable, "-c", "import keel; keel.is_replacement()"]
     env = clean_environment({"KEEL_LIBRARY": tmp_path / "a.out"})
     said = subprocess.run(command, env=env, capture_output=True, text=True).stderr
-    assert f"this package is Keel {_lib.RELEASE}, and cannot use {tmp_path}/a.out, which is Keel 7.0.0" in said
+    assert (
+        f"this package is Keel {_lib.RELEASE}, and cannot use {tmp_path}/a.out, which is Keel 7.0.0" in said
+    )
 
 
 @pytest.mark.parametrize("header", interface.HEADERS, ids=lambda path: path.name)
@@ -71,7 +73,9 @@ def test_mindspores_names_are_kept():
                     argument.annotation = None
                 name = node.name if function is node else f"{node.name}.{function.name}"
                 found.add(f"{name}({ast.unparse(function.args)})")
-    assert found == frozen("mindspore"), f"{FROZEN}/mindspore.txt may only gain names, and parameters with defaults"
+    assert found == frozen("mindspore"), (
+        f"{FROZEN}/mindspore.txt may only gain names, and parameters with defaults"
+    )
 
 
 def test_every_frozen_event_and_word_can_still_be_written():

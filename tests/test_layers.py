@@ -35,7 +35,10 @@ def test_keel_keeps_to_that():
     ],
 )
 def test_includes(tmp_path, source, header, complaint):
-    write(tmp_path / "src", {source: ["/* A comment. */", f"#include {header}"], "base/a.h": '#include "base/b.h"'})
+    write(
+        tmp_path / "src",
+        {source: ["/* A comment. */", f"#include {header}"], "base/a.h": '#include "base/b.h"'},
+    )
     said = complaints(tmp_path)
     assert complaint in said and bool(said) == bool(complaint)
 
@@ -59,7 +62,9 @@ def test_calls(tmp_path, other, body, complaint):
     head = "void a(void), b(void);"
     files = {"coll/a.c": [head, "void a(void) { b(); }"], other: [head, f"void b(void) {{ {body} }}"]}
     paths = [write(tmp_path / "src", files) / name for name in files]
-    entries = [{"directory": str(tmp_path), "file": str(p), "command": f"cc -o {p.stem}.o -c {p}"} for p in paths]
+    entries = [
+        {"directory": str(tmp_path), "file": str(p), "command": f"cc -o {p.stem}.o -c {p}"} for p in paths
+    ]
     for entry in entries:
         subprocess.run(entry["command"].split(), cwd=tmp_path, check=True)
     said = complaints(tmp_path, "--build", write(tmp_path, {"compile_commands.json": json.dumps(entries)}))

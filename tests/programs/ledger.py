@@ -17,7 +17,9 @@ keel, job = _lib.library(), ctypes.c_void_p()
 
 
 def group(name, *ranks):
-    return keel.keel_binding_foreign_group(job, name.encode(), (ctypes.c_int * len(ranks))(*ranks), len(ranks))
+    return keel.keel_binding_foreign_group(
+        job, name.encode(), (ctypes.c_int * len(ranks))(*ranks), len(ranks)
+    )
 
 
 def begin(of=None, kind=ALLREDUCE, type=FLOAT32, reduction=SUM, root=0, count=4):

@@ -32,7 +32,9 @@ model = torch.nn.parallel.DistributedDataParallel(layer)
 opt = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
 sched = torch.optim.lr_scheduler.StepLR(opt, 2, 0.5)
 extra = keel.torch.State(seen=[], total=torch.zeros(1))
-loader = torch.utils.data.DataLoader(torch.arange(12.0).double().view(6, 2) + rank, batch_size=2, shuffle=True)
+loader = torch.utils.data.DataLoader(
+    torch.arange(12.0).double().view(6, 2) + rank, batch_size=2, shuffle=True
+)
 
 state = {"model": model, "opt": opt, "sched": sched, "extra": extra}
 for step in keel.torch.steps(8, state=state, data=loader):
