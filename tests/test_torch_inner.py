@@ -137,6 +137,13 @@ def test_a_broken_connection_repeats_the_step_and_kills_no_rank(run, inside, unb
 
 
 @pytest.mark.soak
+def test_a_call_that_fails_in_the_library_ends_no_process(run, inside, unbroken):
+    job = run(*inside.training("1:launch:2:fail", "2:batch:4:fail"), env=inside.env)
+    assert results(job, RANKS) == results(unbroken, RANKS)
+    assert faults(job) == [("link", [1]), ("link", [2])] and starts(job) == [1] * RANKS
+
+
+@pytest.mark.soak
 def test_a_rank_whose_device_does_not_come_to_a_call_is_replaced(run, inside, unbroken):
     job = run(*inside.training("2:step:3:unreached"), env=inside.env)
     assert results(job, RANKS) == results(unbroken, RANKS)

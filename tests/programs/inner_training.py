@@ -7,6 +7,7 @@ import sys
 import time
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import gpus
 import torch
@@ -37,6 +38,14 @@ extra = keel.torch.State(ring=torch.full((3, 2), float(rank), device=device).t()
 net[0].weight.register_hook(lambda _: strike("backward") and None)
 
 
+def fail_like_nccl():
+    """As when a peer's host has gone, which NCCL may notice before Keel does."""
+    for connection in _connection._open:
+        real, error = connection.backend, RuntimeError("NCCL GroupEnd failed: remote process exited")
+        effects = {"allreduce": error, "_end_coalescing": error, "abort": real.abort}
+        connection.backend = Mock(**{f"{name}.side_effect": effect for name, effect in effects.items()})
+
+
 def strike(place):
     act = plan.strike(place, index)
     if act == "sleep":
@@ -50,6 +59,8 @@ def strike(place):
         endless = SimpleNamespace(get_future_result=torch.futures.Future)
         _connection._calls.add(device, 1, lambda: False, endless)
         time.sleep(3600)
+    if act == "fail":
+        fail_like_nccl()
     if act in gpus.FAULTS:
         gpus.FAULTS[act]()
     return act

@@ -5,6 +5,7 @@ import collections
 import concurrent.futures
 import contextlib
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -20,8 +21,13 @@ from keel import _gloo, _job, _lib
 from keel._agent_store import AgentStore
 from keel.torch import _progress
 
+MESSAGES = "send", "recv"
+
 # Most operations fail because a rank or a node has, which the agent knows by then.
 _SECONDS_TO_EXPLAIN = 10
+
+# PyTorch 2.15 and 2.16 raise NCCL's errors as plain RuntimeErrors, before the communicator's state shows them.
+_NCCL_FAILURE = re.compile(r"NCCL .*(failed|Error|timed out)")
 
 # PyTorch reads these when it makes a communicator. Left alone, its watchdog would end a survivor.
 _NCCL_VARIABLES = {
@@ -184,6 +190,16 @@ class Connection:
         if not self.is_stale() and _job.has_agent() and is_in_step():
             keel.report_error("link", text[:800])
         raise _lib.Error(text)
+
+    def call(self, name: str, *arguments: object) -> Any:
+        """An error that only refuses the arguments is the script's, and is raised as it is."""
+        try:
+            return getattr(self.backend, name)(*arguments)
+        except RuntimeError as error:
+            is_failure = isinstance(error, dist.DistError) or _NCCL_FAILURE.match(str(error))
+            if is_failure or (self.is_gloo and name in MESSAGES) or self.is_stale() or self.complaint():
+                self.fail(error)
+            raise
 
     def give_up_if_broken(self) -> None:
         if not self._aborting and (complaint := self.complaint()):

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from keel import _job, _lib
 from keel.torch import _connection
 from keel.torch._carrier import Announcer, Carrier
-from keel.torch._connection import Connection
-from keel.torch._inner_work import MESSAGES, InnerWork
+from keel.torch._connection import MESSAGES, Connection
+from keel.torch._inner_work import InnerWork
 from keel.torch._tensors import tensors_in
 from keel.torch._work import Work
 
@@ -136,16 +136,15 @@ class Inner:
 
     def end_batch(self, *, launch: bool) -> None:
         works, self._batch = self._batch or [], None
-        if not works or not launch or not self._connection:
+        if not works or not launch or not (connection := self._connection):
             return
-        backend = self._connection.backend
-        if grouped := getattr(backend, "supports_coalescing", False):
-            backend._start_coalescing()
+        if grouped := getattr(connection.backend, "supports_coalescing", False):
+            connection.call("_start_coalescing")
         try:
             for work in works:
                 work.launch(grouped=grouped)
         finally:
-            whole = backend._end_coalescing() if grouped else None
+            whole = connection.call("_end_coalescing") if grouped else None
         for work in works if grouped else ():
             work.follow(whole)
 

@@ -9,12 +9,10 @@ import torch
 import torch.distributed as dist
 
 from keel import _lib
-from keel.torch._connection import Connection
+from keel.torch._connection import MESSAGES, Connection
 from keel.torch._progress import Mark
 from keel.torch._tensors import Tensors, copy_back, is_plain, tensors_in
 from keel.torch._work import Work
-
-MESSAGES = "send", "recv"
 
 
 def _as_plain(value: Any, copies: list[tuple[torch.Tensor, torch.Tensor]]) -> Any:
@@ -66,13 +64,7 @@ class InnerWork(dist.Work):
         if not grouped:
             self._sweep()
         self._mark = connection.mark()
-        try:
-            launched = getattr(connection.backend, self._name)(*self._arguments)
-        except RuntimeError as error:
-            refused = not isinstance(error, dist.DistError) and not self._ends_in_wait
-            if refused and not connection.is_stale() and not connection.complaint():
-                raise
-            connection.fail(error)
+        launched = connection.call(self._name, *self._arguments)
         if not grouped:
             self.follow(launched)
 
