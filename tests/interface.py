@@ -1,4 +1,4 @@
-"""What users may rely on, read from the product as lines of text. tests/frozen/ has the lines of all releases.
+"""What users may rely on, read from the product as lines. tests/frozen/ has the lines of all releases.
 
 Run this file to add the lines that are new. It never takes one away.
 """
@@ -76,7 +76,8 @@ def parameters(name, function):
     for place, p in enumerate(listed):
         where = "keyword" if p.kind >= p.KEYWORD_ONLY else f"argument {place}"
         yield f"{name}() {where}: {p.replace(annotation=p.empty)}"
-    yield f"{name}() needs: {' '.join(p.name for p in listed if p.default is p.empty and str(p)[0] != '*') or 'nothing'}"
+    needed = [p.name for p in listed if p.default is p.empty and str(p)[0] != "*"]
+    yield f"{name}() needs: {' '.join(needed) or 'nothing'}"
 
 
 def members(name, kind):

@@ -36,7 +36,7 @@ def test_a_c_job_resumes(run):
 
 @pytest.mark.torch
 def test_a_pytorch_job_resumes(run):
-    """Its pickle names private classes and functions of the package, which must therefore keep their places."""
+    """Its pickle names private classes and functions of the package, which must keep their places."""
     job = run("-n", 2, "--resume", OLD / "torch-checkpoint", OLD / "train.py", "resumed")
     assert [(event["step"], event["exact"]) for event in job.events("loaded")] == [(4, True)]
     assert sorted(job.stdout.splitlines()) == (OLD / "train.out").read_text().splitlines()

@@ -55,13 +55,13 @@ MISMATCHES = {
     ),
     "a crash before the library has returned, and a late witness": (
         "RANK == 1 and begin(count=9); meet('called'); RANK == 1 and rest()\n"
-        "RANK > 1 and time.sleep(0.3); keel.keel_binding_foreign_intend(job, world, ALLREDUCE, FLOAT32, SUM, 0, 4)\n"
+        "RANK > 1 and time.sleep(0.3); intend(job, world, ALLREDUCE, FLOAT32, SUM, 0, 4)\n"
         "os.abort() if RANK == 0 else wait()",
         [1],
         "of 9 float32",
     ),
     "a crash before the culprit has noted its call": (
-        "keel.keel_binding_foreign_intend(job, world, ALLREDUCE, FLOAT32, SUM, 0, 9) if RANK == 1 else begin()\n"
+        "intend(job, world, ALLREDUCE, FLOAT32, SUM, 0, 9) if RANK == 1 else begin()\n"
         "meet('called'); RANK or os.abort(); RANK == 1 and (time.sleep(0.2), begin(count=9)); rest()",
         [1],
         "of 9 float32",
@@ -90,7 +90,7 @@ STALLS = {
         [3],
     ),
     "a cycle": (
-        "excuse(range(4)); keel.keel_binding_foreign_block(job, RECV, int(RANK == 0), 0); rest()",
+        "excuse(range(4)); block(job, RECV, int(RANK == 0), 0); rest()",
         "stuck",
         [0, 1],
     ),
@@ -113,7 +113,7 @@ ENDS = {
         [2],
     ),
     "a call that fails at once": (
-        "RANK == 2 or rest(); time.sleep(1.2); keel.keel_binding_foreign_end(job, begin(), True); sys.exit(1)",
+        "RANK == 2 or rest(); time.sleep(1.2); end(job, begin(), True); sys.exit(1)",
         "exited",
         [2],
     ),
@@ -132,13 +132,12 @@ INNOCENCE = {
         "call(kind=ALLTOALLV, type=INT32 if RANK else FLOAT32, reduction=0 if RANK else UNSEEN)"
     ),
     "a call that is withdrawn": (
-        "RANK or keel.keel_binding_foreign_intend(job, world, BROADCAST, 0, 0, 0, 0)\n"
-        "RANK and call(); time.sleep(0.15); RANK or call()"
+        "RANK or intend(job, world, BROADCAST, 0, 0, 0, 0)\nRANK and call(); time.sleep(0.15); RANK or call()"
     ),
     "calls that all have come to": "excuse(range(4)); begin(); meet('begun'); rest(1)",
     "a message in flight": (
-        "excuse(range(4)); RANK < 2 and keel.keel_binding_foreign_block(job, SEND + RANK, 1 - RANK, 5)\n"
-        "meet('begun'); rest(1); excuse(range(4)); keel.keel_binding_foreign_unblock(job, False); meet('arrived')"
+        "excuse(range(4)); RANK < 2 and block(job, SEND + RANK, 1 - RANK, 5)\n"
+        "meet('begun'); rest(1); excuse(range(4)); unblock(job, False); meet('arrived')"
     ),
     "more groups than fit": "for n in range(600): call(of=group(str(n), 0, 1, 2, 3), count=n); call()",
 }

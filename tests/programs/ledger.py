@@ -14,6 +14,9 @@ BROADCAST, ALLREDUCE, ALLTOALLV, SEND, RECV, SETUP = 1, 3, 9, 12, 13, 22
 FLOAT32, INT32, SUM, MAX, UNSEEN = 2, 8, 0, 4, -1
 _excuses = itertools.count()
 keel, job = _lib.library(), ctypes.c_void_p()
+end, intend, block, unblock = (
+    getattr(keel, f"keel_binding_foreign_{name}") for name in ("end", "intend", "block", "unblock")
+)
 
 
 def group(name, *ranks):
@@ -28,7 +31,7 @@ def begin(of=None, kind=ALLREDUCE, type=FLOAT32, reduction=SUM, root=0, count=4)
 
 def call(times=1, **how):
     for _ in range(times):
-        keel.keel_binding_foreign_end(job, begin(**how), False)
+        end(job, begin(**how), False)
 
 
 def meet(name):
@@ -57,7 +60,7 @@ def wait(**how):
 def time_out(ticket):
     meet("calling")
     time.sleep(1.2)
-    keel.keel_binding_foreign_end(job, ticket, True)
+    end(job, ticket, True)
     sys.exit(1)
 
 
