@@ -62,11 +62,3 @@ const struct keel_item *keel_items_next(const char *items, size_t size, size_t *
     *offset += keel_item_span(item);
     return item;
 }
-
-bool keel_items_are_whole(const char *items, size_t size)
-{
-    size_t offset = 0;
-    while (keel_items_next(items, size, &offset))
-        continue;
-    return offset == size;
-}

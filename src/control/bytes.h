@@ -27,4 +27,3 @@ void keel_items_append(struct keel_bytes *items, struct keel_item item, const vo
 
 /* The item at *offset, which then moves past it; NULL at the end. */
 const struct keel_item *keel_items_next(const char *items, size_t size, size_t *offset);
-bool keel_items_are_whole(const char *items, size_t size);

@@ -171,7 +171,8 @@ static void on_reports(struct keel_cluster *c, struct keel_peer *peer, const str
     if (!blob || packet->term != c->term || !keel_draft_seat(&c->controller->draft, packet->node)->member)
         return;
     for (const struct keel_item *report; (report = keel_items_next(blob->data, blob->size, &offset));) {
-        if (report->report > peer->reports_seen) {
+        if (report->report > peer->reports_seen &&
+            keel_item_is_sound(keel_scene_in(c, NULL).roster, report)) {
             peer->reports_seen = report->report;
             keel_steering_on_report(c, packet->node, report);
             keel_errands_advance(c);

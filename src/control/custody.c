@@ -174,5 +174,5 @@ bool keel_custody_step(struct keel_recovery *r, const struct keel_event *ev, str
 void keel_custody_set_timer(struct keel_recovery *r, int64_t now_ns)
 {
     if (r->course.custody.kept && r->phase == GATHERING)
-        r->wake_at_ns = now_ns + r->course.custody.patience_ns;
+        r->wake_at_ns = now_ns + KEEL_LESSER(r->course.custody.patience_ns, KEEL_NEVER - now_ns);
 }

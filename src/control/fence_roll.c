@@ -5,9 +5,10 @@
 
 #include <stdlib.h>
 
+#include "base/settings.h"
+
 #define TICKS_TO_ANSWER 10
 #define TICKS_TO_VERDICT (2 * TICKS_TO_ANSWER)
-#define MOST_PLACES (1 << 24)
 
 enum answer { SILENT, ABSENT, PRESENT };
 
@@ -37,7 +38,7 @@ static void give_verdict(struct keel_fence *fence)
 
 static bool learn_places(struct keel_fence *fence, const struct keel_fence_packet *packet)
 {
-    if (!packet->step || packet->step > MOST_PLACES ||
+    if (!packet->step || packet->step > KEEL_MAX_NODES ||
         (packet->blob && packet->blob->size != packet->step * sizeof(int32_t)))
         return false;
     fence->count = (int)packet->step;

@@ -5,6 +5,7 @@
 #include "control/bytes.h"
 #include "control/cluster.h"
 #include "control/scene.h"
+#include "control/soundness.h"
 
 /* What is known of a member that does not answer. Only KEEL_REPLACED is proof that it will never again. */
 enum keel_absence { KEEL_PRESENT, KEEL_SILENT, KEEL_REFUSING, KEEL_REPLACED };

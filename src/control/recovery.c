@@ -432,7 +432,7 @@ int64_t keel_recovery_take_over(struct keel_recovery *r, const struct keel_cours
     r->course = *course;
     r->frontier = course->resume.frontier;
     r->fault_ns = now_ns - course->recovering_for_ns;
-    for (uint32_t i = 0; i < course->recent_recoveries; i++)
+    for (uint32_t i = 0; i < KEEL_LESSER(course->recent_recoveries, r->history_size); i++)
         spend_restart(r, now_ns);
     for (int rank = 0; rank < r->ranks; rank++) {
         keel_recovery_set_state(r, rank, course->together ? LOOPING : STARTING);

@@ -110,59 +110,6 @@ const struct keel_seat *keel_scene_neighbour(struct keel_scene scene, int node, 
     return keel_scene_seat(scene, other);
 }
 
-bool keel_seat_is_sound(const struct keel_seat *seat)
-{
-    return seat->node >= 0 && memchr(seat->host, '\0', sizeof seat->host) &&
-           memchr(seat->contact.address, '\0', sizeof seat->contact.address);
-}
-
-static bool fits(const struct keel_roster *roster, int places, const struct keel_seat *seat)
-{
-    return keel_seat_is_sound(seat) && seat->node < roster->nodes && seat->place >= KEEL_NO_PLACE &&
-           seat->place < places;
-}
-
-bool keel_roster_is_sound(const struct keel_blob *blob)
-{
-    const struct keel_roster *roster = blob ? (const struct keel_roster *)blob->data : NULL;
-    if (!blob || blob->size < sizeof *roster || roster->places < 1 || roster->nodes < roster->places ||
-        blob->size != keel_roster_size(roster->nodes, roster->places) ||
-        !memchr(roster->job_id, '\0', sizeof roster->job_id))
-        return false;
-    const int32_t *first_ranks = keel_roster_first_ranks(roster);
-    for (int node = 0; node < roster->nodes; node++)
-        if (roster->seats[node].node != node || !fits(roster, roster->places, &roster->seats[node]) ||
-            (node < roster->places && first_ranks[node] >= first_ranks[node + 1]))
-            return false;
-    return first_ranks[0] == 0;
-}
-
-static bool shape_fits(const struct keel_roster *roster, const struct keel_shape *shape)
-{
-    if (shape->count < 0 || shape->count > KEEL_MOST_LEFT_OUT || shape->count >= roster->places)
-        return false;
-    for (int i = 0; i < shape->count; i++)
-        if (shape->left_out[i] <= (i ? shape->left_out[i - 1] : -1) || shape->left_out[i] >= roster->places)
-            return false;
-    return true;
-}
-
-bool keel_view_is_sound(const struct keel_roster *roster, const struct keel_blob *blob)
-{
-    const struct keel_view *view = keel_view_in(blob);
-    if (!view || blob->size < sizeof *view ||
-        blob->size != sizeof *view + view->changes * sizeof(struct keel_change) + view->news_size ||
-        view->controller < 0 || view->controller >= roster->nodes ||
-        view->course.undecided >= keel_roster_world(roster) || !shape_fits(roster, &view->shape))
-        return false;
-    const struct keel_change *changes = keel_view_changes(view);
-    for (uint32_t i = 0; i < view->changes; i++)
-        if (!fits(roster, roster->places - view->shape.count, &changes[i].seat) ||
-            (i > 0 && changes[i - 1].seat.node >= changes[i].seat.node))
-            return false;
-    return keel_items_are_whole(keel_view_news(view), view->news_size);
-}
-
 static void count_member(struct keel_count *count, int node)
 {
     if (count->members++ == 0)

@@ -37,11 +37,6 @@ size_t keel_changes_find(const struct keel_change *changes, size_t count, int no
 
 uint64_t keel_scene_member_before(struct keel_scene scene, int node);
 
-/* Checks of what came over a link: sizes, ranges, and the ends of strings. */
-bool keel_seat_is_sound(const struct keel_seat *seat);
-bool keel_roster_is_sound(const struct keel_blob *blob);
-bool keel_view_is_sound(const struct keel_roster *roster, const struct keel_blob *blob);
-
 /* Votes among a view's members and, if `joint`, among those before it too.
  *
  * Exactly half is a majority if it has the lowest node. Any two majorities still share a member, and a job
