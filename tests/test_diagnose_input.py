@@ -148,6 +148,7 @@ def test_more_servers_than_descriptors(tmp_path):
         (["a.log", "--html", "nowhere/a.html"], "cannot write"),
         (["a.log", "--threads=0"], "1 to 1024"),
         (["a.log", "--rules", "a.log"], "a.log:1: a rule file starts with"),
+        (["a.log", "--rules", "empty"], "empty is empty: a rule file starts with"),
         (["a.log", "--rules", "new.rules"], "this Keel reads format 1"),
         (["a.log", "--rules", "bad.rules"], "bad.rules:3: {rnk} is no field"),
         (["a.log", "--rules", "bad.json"], 'A: "regex.in" must be'),
@@ -184,10 +185,17 @@ def test_a_users_rule(tmp_path):
     assert (found["class"], found["root_ranks"], found["advice"]) == ("data-io", [5], "Call Sam.")
 
 
+def test_a_rule_that_was_copied_from_a_page_or_a_terminal(tmp_path):
+    line = "\x1b[31mstore\u00a0gone\x1b[0m on rank"
+    rules = ["keel-rules 1", "cause\u00a0site.store data-io", f"\u00a0 match {line} {{rank}}"]
+    write(tmp_path, {"site.rules": rules, "a.log": [f"{line} 5", watchdog(0)]})
+    assert verdict("a.log", "--rules", "site.rules", cwd=tmp_path) == ("data-io", [5])
+
+
 def test_faultdiags_rules_and_their_effects(tmp_path):
     entity = {
         "attribute.cause_en": "Pool {full}",
-        "attribute.suggestion_en": ["Wait.", "Retry."],
+        "attribute.suggestion_en": ["Wait.", "Retry.\nAsk."],
         "source_file": "OS",
     }
     entity |= {"regex.in": [["pool*", "{full}"], ["never"]], "rule": [{"dst_code": "errno.no-space"}]}
@@ -195,11 +203,11 @@ def test_faultdiags_rules_and_their_effects(tmp_path):
         tmp_path, {"site.json": json.dumps({"SITE_01": entity}), "a.log": TEXT, "b.log": "pool* 3 is {full}"}
     )
     found = diagnose("a.log", "b.log", "--rules=site.json", cwd=tmp_path)
-    assert (found["rule"], found["cause"], found["advice"]) == ("SITE_01", "Pool {full}", "Wait. Retry.")
+    assert (found["rule"], found["cause"], found["advice"]) == ("SITE_01", "Pool {full}", "Wait. Retry. Ask.")
 
 
 @pytest.mark.parametrize(
-    "ignores", ["# ours\n  No space left  \n", '{"blacklist": [["device", "Errno 28"]]}']
+    "ignores", ["# ours\n  No space left  \n", "No\u00a0space", '{"blacklist": [["device", "Errno 28"]]}']
 )
 def test_ignore_lists(tmp_path, ignores):
     write(tmp_path, {"ignore": ignores, "a.log": TEXT})

@@ -7,6 +7,8 @@
 #include "diagnose/embedded.h"
 
 #define FORMAT_VERSION "1"
+#define HOW_TO_START                                                                                         \
+    "a rule file starts with 'keel-rules " FORMAT_VERSION "', or with '{' if it is FaultDiag's"
 #define BLANKS " \t"
 
 enum { SHORTEST_ANCHOR = 3 };
@@ -191,7 +193,7 @@ static int read_line(struct parser *parser, char *rest, struct keel_error *err)
     if (!parser->versioned) {
         parser->versioned = true;
         if (strcasecmp(key, "keel-rules") != 0)
-            return keel_fail(err, KEEL_EINVAL, "a rule file starts with 'keel-rules " FORMAT_VERSION "'");
+            return keel_fail(err, KEEL_EINVAL, HOW_TO_START);
         if (strcmp(rest, FORMAT_VERSION) != 0)
             return keel_fail(err, KEEL_EINVAL, "rule format '%s': this Keel reads format " FORMAT_VERSION,
                              rest);
@@ -220,7 +222,7 @@ int keel_rules_add_text(struct keel_rules *rules, const char *name, char *text, 
     }
     if (rc != KEEL_OK || (rc = end_rule(&parser, &why)) != KEEL_OK)
         return keel_fail(err, rc, "%s:%d: %s", name, number, why.text);
-    return KEEL_OK;
+    return parser.versioned ? KEEL_OK : keel_fail(err, KEEL_EINVAL, "%s is empty: " HOW_TO_START, name);
 }
 
 int keel_rules_add_builtin(struct keel_rules *rules, struct keel_error *err)

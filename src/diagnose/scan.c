@@ -176,50 +176,10 @@ static void survey(const struct block *block, const char *from, const char *to, 
     }
 }
 
-/* Drop colour codes and other terminal controls, in place; returns the new end. */
-static char *strip_escapes(char *at, char *end)
-{
-    char *out = at = memchr(at, '\033', (size_t)(end - at));
-    if (!at)
-        return end;
-    while (at < end) {
-        if (++at < end && (*at == '[' || *at == '(')) {
-            for (at++; at < end && *at >= ' ' && *at < '@';)
-                at++;
-            at += at < end && *at >= '@';
-        }
-        char *next = memchr(at, '\033', (size_t)(end - at));
-        size_t length = (size_t)((next ? next : end) - at);
-        memmove(out, at, length);
-        out += length;
-        at += length;
-    }
-    return out;
-}
-
-/* A log that was copied from a web page has no-break spaces. Makes them plain; returns the new end. */
-static char *plain_spaces(char *at, char *end)
-{
-    char *out = at = memchr(at, 0xc2, (size_t)(end - at));
-    if (!at)
-        return end;
-    while (at < end) {
-        bool no_break = end - at > 1 && at[0] == '\xc2' && at[1] == '\xa0';
-        *out++ = (char)(no_break ? ' ' : *at);
-        at += 1 + no_break;
-        char *next = memchr(at, 0xc2, (size_t)(end - at));
-        size_t length = (size_t)((next ? next : end) - at);
-        memmove(out, at, length);
-        out += length;
-        at += length;
-    }
-    return out;
-}
-
 static void scan_block(struct keel_reader *reader, char *start, char *end, bool first, bool last)
 {
     struct keel_source *source = reader->source;
-    end = plain_spaces(start, strip_escapes(start, end));
+    end = keel_make_plain(start, end);
     size_t length = (size_t)(end - start);
     struct block block = {
         .reader = reader, .start = start, .end = end, .counted = start, .lines = source->lines};

@@ -142,3 +142,48 @@ struct keel_stream *keel_stream_decode(struct keel_stream *from, struct keel_utf
         .stream.pull = pull_utf16, .from = from, .big_endian = is_utf16_in_order(head, true)};
     return &decoder->stream;
 }
+
+/* Drop colour codes and other terminal controls, in place; returns the new end. */
+static char *strip_escapes(char *at, char *end)
+{
+    char *out = at = memchr(at, '\033', (size_t)(end - at));
+    if (!at)
+        return end;
+    while (at < end) {
+        if (++at < end && (*at == '[' || *at == '(')) {
+            for (at++; at < end && *at >= ' ' && *at < '@';)
+                at++;
+            at += at < end && *at >= '@';
+        }
+        char *next = memchr(at, '\033', (size_t)(end - at));
+        size_t length = (size_t)((next ? next : end) - at);
+        memmove(out, at, length);
+        out += length;
+        at += length;
+    }
+    return out;
+}
+
+/* Text that was copied from a web page has no-break spaces. Makes them plain; returns the new end. */
+static char *plain_spaces(char *at, char *end)
+{
+    char *out = at = memchr(at, 0xc2, (size_t)(end - at));
+    if (!at)
+        return end;
+    while (at < end) {
+        bool no_break = end - at > 1 && at[0] == '\xc2' && at[1] == '\xa0';
+        *out++ = (char)(no_break ? ' ' : *at);
+        at += 1 + no_break;
+        char *next = memchr(at, 0xc2, (size_t)(end - at));
+        size_t length = (size_t)((next ? next : end) - at);
+        memmove(out, at, length);
+        out += length;
+        at += length;
+    }
+    return out;
+}
+
+char *keel_make_plain(char *start, char *end)
+{
+    return plain_spaces(start, strip_escapes(start, end));
+}

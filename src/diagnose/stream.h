@@ -52,3 +52,6 @@ bool keel_is_utf16(struct keel_span head);
 
 /* An unread stream as UTF-8 without a byte order mark: the stream itself, or `decoder` over it. */
 struct keel_stream *keel_stream_decode(struct keel_stream *from, struct keel_utf16_stream *decoder);
+
+/* Drop terminal controls and make no-break spaces plain, in place. Returns the new end. */
+char *keel_make_plain(char *start, char *end);

@@ -30,6 +30,8 @@ static int load_text(const char *path, char **text, struct keel_error *err)
         free(loaded);
         return keel_fail(err, KEEL_EINVAL, "cannot read %s: %s", path, problem);
     }
+    /* As is done to the logs, or a pattern that was copied from one would never match. */
+    *keel_make_plain(loaded, loaded + length) = '\0';
     *text = loaded;
     return KEEL_OK;
 }
@@ -58,6 +60,8 @@ static void append_texts(char **text, const json_t *value)
     if (json_string_length(value) == 0)
         return;
     char *joined = keel_format("%s%s%s", *text ? *text : "", *text ? " " : "", json_string_value(value));
+    for (char *line_end = joined; (line_end = strpbrk(line_end, "\r\n"));)
+        *line_end = ' ';
     free(*text);
     *text = keel_printable(joined, strlen(joined));
     free(joined);
