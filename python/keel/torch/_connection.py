@@ -26,7 +26,7 @@ MESSAGES = "send", "recv"
 # Most operations fail because a rank or a node has, which the agent knows by then.
 _SECONDS_TO_EXPLAIN = 10
 
-# PyTorch 2.15 and 2.16 raise NCCL's errors as plain RuntimeErrors, before the communicator's state shows them.
+# PyTorch raises NCCL's errors as plain RuntimeErrors, before the communicator's state shows them.
 _NCCL_FAILURE = re.compile(r"NCCL .*(failed|Error|timed out)")
 
 # PyTorch reads these when it makes a communicator. Left alone, its watchdog would end a survivor.
