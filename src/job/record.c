@@ -177,7 +177,8 @@ static int note(struct keel_record *record, struct keel_record_key key, struct k
         return KEEL_OK;
     struct entry *entry = append(&record->fresh, &key);
     if (!entry && key.op.size > KEEL_SMALL_RESULT) {
-        fits = key.kept = false;
+        fits = false;
+        key.kept = false;
         entry = append(&record->fresh, &key);
     }
     if (!entry)
