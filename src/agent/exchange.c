@@ -36,9 +36,7 @@ static void tell_caller(struct keel_exchange *exchange, bool for_epoch, const st
                            for_epoch ? "Keel's" : "a", caller->places, fence->whole->size,
                            fence->shape == KEEL_SHAPE_TREE ? "tree" : "ring");
     } else if (caller->era == exchange->eras[for_epoch] && fence->absent) {
-        end = (struct keel_exchange_end){.status = KEEL_EXCHANGE_TIMED_OUT,
-                                         .absent = (const int *)fence->absent->data,
-                                         .absent_count = (int)(fence->absent->size / sizeof(int))};
+        end.status = KEEL_EXCHANGE_TIMED_OUT;
     }
     caller->call.on_end(caller->call.context, &end);
     free(caller);

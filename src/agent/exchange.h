@@ -18,8 +18,6 @@ enum keel_exchange_status { KEEL_EXCHANGE_DONE, KEEL_EXCHANGE_TIMED_OUT, KEEL_EX
 struct keel_exchange_end {
     enum keel_exchange_status status;
     struct keel_blob *data; /* if done: all parts end to end in the order of the places, or the answer */
-    const int *absent;      /* if timed out: the places that have not entered, or do not answer; rising */
-    int absent_count;       /* 0 if all had entered, and the data was too slow */
 };
 
 struct keel_exchange_call {

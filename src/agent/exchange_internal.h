@@ -66,7 +66,6 @@ void keel_questions_drop_old(struct keel_exchange *exchange);
 
 /* exchange_ways.c. A letter that finds no way is dropped. The data stays the caller's, and may be NULL. */
 void keel_ways_send(struct keel_exchange *exchange, struct keel_letter letter, struct keel_blob *data);
-struct keel_way *keel_way_to(struct keel_exchange *exchange, const struct keel_seat *seat);
 void keel_ways_open_early(struct keel_exchange *exchange);
 void keel_ways_on_packet(struct keel_exchange *exchange, const struct keel_packet *packet);
 void keel_ways_close(struct keel_exchange *exchange);

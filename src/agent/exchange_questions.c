@@ -61,10 +61,9 @@ static struct keel_letter letter_to(const struct keel_exchange *exchange, enum k
 static void end(struct keel_question **at, enum keel_exchange_status status)
 {
     struct keel_question *question = unlink_at(at);
-    question->call.on_end(question->call.context,
-                          &(struct keel_exchange_end){status,
-                                                      status == KEEL_EXCHANGE_DONE ? question->answer : NULL,
-                                                      &question->place, status == KEEL_EXCHANGE_TIMED_OUT});
+    question->call.on_end(
+        question->call.context,
+        &(struct keel_exchange_end){status, status == KEEL_EXCHANGE_DONE ? question->answer : NULL});
     destroy(question);
 }
 

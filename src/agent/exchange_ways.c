@@ -11,7 +11,7 @@ static void forget(struct keel_way *way)
     keel_direct_forget(way);
 }
 
-struct keel_way *keel_way_to(struct keel_exchange *exchange, const struct keel_seat *seat)
+static struct keel_way *way_to(struct keel_exchange *exchange, const struct keel_seat *seat)
 {
     if (!exchange->way_of_node)
         exchange->way_of_node =
@@ -38,7 +38,7 @@ static struct keel_way *way_to_place(struct keel_exchange *exchange, int place)
     if (!agent->peers || !scene.roster || place < 0 || place >= scene.roster->nodes)
         return NULL;
     const struct keel_seat *seat = keel_scene_holder(scene, place);
-    return seat && seat->member && seat->member != agent->member ? keel_way_to(exchange, seat) : NULL;
+    return seat && seat->member && seat->member != agent->member ? way_to(exchange, seat) : NULL;
 }
 
 void keel_ways_send(struct keel_exchange *exchange, struct keel_letter letter, struct keel_blob *data)
@@ -56,8 +56,7 @@ void keel_ways_send(struct keel_exchange *exchange, struct keel_letter letter, s
     const struct keel_seat *controller = keel_scene_seat(scene, scene.view->controller);
     letter.to_relay = !agent->config->mpi.direct_conn && !keel_peers_are_linked(agent->peers, &way->seat) &&
                       controller->member != agent->member && controller->member != way->seat.member;
-    keel_parcel_send(exchange, letter.to_relay ? keel_way_to(exchange, controller) : way, false, &letter,
-                     data);
+    keel_parcel_send(exchange, letter.to_relay ? way_to(exchange, controller) : way, false, &letter, data);
 }
 
 static void greet_neighbours(struct keel_exchange *exchange, enum keel_fence_shape shape)
@@ -119,7 +118,7 @@ static void on_letter(struct keel_exchange *exchange, struct keel_way *way, bool
 void keel_ways_on_packet(struct keel_exchange *exchange, const struct keel_packet *packet)
 {
     struct keel_way *way =
-        keel_way_to(exchange, &(struct keel_seat){.member = packet->from, .node = packet->node});
+        way_to(exchange, &(struct keel_seat){.member = packet->from, .node = packet->node});
     struct keel_blob *whole = keel_parcel_assemble(way, packet);
     struct keel_letter letter;
     if (whole && keel_letter_read(whole->data, whole->size, &letter)) {

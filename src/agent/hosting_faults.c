@@ -6,6 +6,7 @@
 
 #include <stdio.h>
 
+#include "base/json.h"
 #include "control/bytes.h"
 
 #define TIME_FOR_LAST_WORDS KEEL_SECOND
@@ -14,11 +15,6 @@ void keel_hosting_tell(struct keel_agent *agent, struct keel_pmi_message message
 {
     if (agent->hosting && agent->hosting->door.channel)
         keel_pmi_send(agent->hosting->door.channel, message);
-}
-
-static json_int_t number_in(const json_t *object, const char *key)
-{
-    return json_integer_value(json_object_get(object, key));
 }
 
 static json_t *culprits_in(const json_t *note)
@@ -30,7 +26,7 @@ static json_t *culprits_in(const json_t *note)
 static const json_t *blame_of(const struct keel_agent *agent)
 {
     const json_t *note = agent->hosting && keel_agent_scene(agent).view ? agent->hosting->blame : NULL;
-    return note && number_in(note, "start") == keel_agent_course(agent)->starts ? note : NULL;
+    return note && keel_number_at(note, "start") == keel_agent_course(agent)->starts ? note : NULL;
 }
 
 /* Whatever else goes wrong then is a consequence. */
@@ -43,7 +39,7 @@ static bool is_troubled(const struct keel_agent *agent)
 static void tell_blame(struct keel_agent *agent)
 {
     keel_hosting_tell(agent, (struct keel_pmi_message){.kind = KEEL_PMI_BLAMED,
-                                                       .number = number_in(blame_of(agent), "finding") ==
+                                                       .number = keel_number_at(blame_of(agent), "finding") ==
                                                                  KEEL_PMI_OVERDUE});
 }
 
@@ -141,12 +137,13 @@ bool keel_hosting_on_note(struct keel_agent *agent, const json_t *note)
         hosting->door.troubled_in = agent->course.epoch;
         return true;
     }
-    if (is_troubled(agent) || number_in(note, "start") != keel_agent_course(agent)->starts)
+    if (is_troubled(agent) || keel_number_at(note, "start") != keel_agent_course(agent)->starts)
         return false;
     json_decref(hosting->blame);
     hosting->blame = json_deep_copy(note);
     tell_blame(agent);
-    keel_timer_set(hosting->grace, number_in(note, "finding") == KEEL_PMI_GONE ? 0 : TIME_FOR_LAST_WORDS);
+    keel_timer_set(hosting->grace,
+                   keel_number_at(note, "finding") == KEEL_PMI_GONE ? 0 : TIME_FOR_LAST_WORDS);
     return true;
 }
 

@@ -11,13 +11,8 @@
 #include "agent/reconfigure.h"
 #include "agent/records.h"
 #include "agent/spreading.h"
+#include "base/json.h"
 #include "base/text.h"
-
-static const char *text_in(const json_t *object, const char *key)
-{
-    const char *text = json_string_value(json_object_get(object, key));
-    return text ? text : "";
-}
 
 /* The innermost frames of the first culprit: Python's if there are any, as they are the user's own. */
 static void tell_stack(struct keel_agent *agent, const struct keel_item *news, json_t *event)
@@ -40,12 +35,12 @@ static void tell_fault(struct keel_agent *agent, const struct keel_item *news, j
     keel_records_save(agent, fault);
     keel_manager_on_fault(agent, fault);
     keel_events_write(agent->events, "fault", json_incref(fault));
-    keel_news_say(agent, news, KEEL_ERROR, "%s", text_in(fault, "message"));
+    keel_news_say(agent, news, KEEL_ERROR, "%s", keel_text_at(fault, "message"));
     if (!news || news->kind != KEEL_ITEM_LOST || !news->loss.harmless)
-        keel_spread_fault(agent, text_in(fault, "message"));
+        keel_spread_fault(agent, keel_text_at(fault, "message"));
     tell_stack(agent, news, fault);
     if (agent->adoption)
-        keel_adoption_on_fault(agent, text_in(fault, "message"));
+        keel_adoption_on_fault(agent, keel_text_at(fault, "message"));
     if (news && keel_cluster_leads(agent->cluster))
         keel_hooks_on_fault(agent, fault);
     json_decref(fault);
@@ -64,16 +59,16 @@ static void tell_note(struct keel_agent *agent, const struct keel_item *news)
         keel_report_halt(agent, fault);
     if (suspect) {
         keel_events_write(agent->events, "suspect", json_incref(suspect));
-        keel_news_say(agent, news, KEEL_WARNING, "%s", text_in(suspect, "message"));
+        keel_news_say(agent, news, KEEL_WARNING, "%s", keel_text_at(suspect, "message"));
         tell_stack(agent, news, suspect);
     }
     keel_stragglers_on_note(agent, note);
     if (started && foreign)
         keel_events_write(agent->events, "started", json_incref(started));
-    if (*text_in(note, "say") && foreign && !agent->ending)
-        keel_news_say(agent, news, KEEL_WARNING, "%s", text_in(note, "say"));
-    if (*text_in(note, "verdict"))
-        keel_agent_give_up(agent, "%s", text_in(note, "verdict"));
+    if (*keel_text_at(note, "say") && foreign && !agent->ending)
+        keel_news_say(agent, news, KEEL_WARNING, "%s", keel_text_at(note, "say"));
+    if (*keel_text_at(note, "verdict"))
+        keel_agent_give_up(agent, "%s", keel_text_at(note, "verdict"));
     if (json_object_get(note, "disorder") && agent->board)
         keel_board_end(agent->board);
     json_decref(note);

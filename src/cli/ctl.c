@@ -1,6 +1,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/json.h"
 #include "base/text.h"
 #include "base/util.h"
 #include "cli/asking.h"
@@ -44,36 +45,25 @@ struct options {
     json_int_t node; /* or -1 */
 };
 
-static const char *text_in(const json_t *object, const char *key)
-{
-    const char *text = json_string_value(json_object_get(object, key));
-    return text ? text : "";
-}
-
-static long long number_in(const json_t *object, const char *key)
-{
-    return json_integer_value(json_object_get(object, key));
-}
-
 /* Returns the exit status, or -1 if the event settles nothing. A paused job takes no step, and so does not
  * call itself recovered: it is paused again. */
 static int judge(const struct action *action, const json_t *event, bool *has_begun)
 {
-    const char *name = text_in(event, "event");
+    const char *name = keel_text_at(event, "event");
     bool moves = strcmp(action->name, "migrate") == 0 || strcmp(action->name, "upgrade") == 0;
-    if (strcmp(name, "cancelled") == 0 && strcmp(text_in(event, "strategy"), action->name) == 0)
+    if (strcmp(name, "cancelled") == 0 && strcmp(keel_text_at(event, "strategy"), action->name) == 0)
         return keel_cli_fail(KEEL_CLI_FAILED, "the job could not %s after all; its log says why",
                              action->name);
-    if (strcmp(name, "ordered") == 0 && strcmp(text_in(event, "strategy"), "resume") == 0 &&
+    if (strcmp(name, "ordered") == 0 && strcmp(keel_text_at(event, "strategy"), "resume") == 0 &&
         strcmp(action->name, "pause") == 0)
         return keel_cli_fail(KEEL_CLI_FAILED, "the job was told to resume before it had paused");
     *has_begun |= !moves || strcmp(name, "moved") == 0 || strcmp(name, "resized") == 0;
     if (!*has_begun)
         return -1;
     if (strcmp(name, "paused") == 0)
-        printf("paused before step %lld\n", number_in(event, "step"));
+        printf("paused before step %lld\n", keel_number_at(event, "step"));
     else if (strcmp(name, action->awaits) == 0)
-        printf("training again from step %lld\n", number_in(event, "step"));
+        printf("training again from step %lld\n", keel_number_at(event, "step"));
     else
         return -1;
     return keel_cli_finish_output();
@@ -93,8 +83,8 @@ static int await(const char *job_id, const struct action *action, json_int_t aft
             status = judge(action, json_array_get(events, i), &has_begun);
         if (status < 0 && json_object_get(answer, "status"))
             status = keel_cli_fail(KEEL_CLI_FAILED, "the job ended first, with status %lld",
-                                   number_in(answer, "status"));
-        after = number_in(answer, "next");
+                                   keel_number_at(answer, "status"));
+        after = keel_number_at(answer, "next");
         json_decref(answer);
     }
     return status;
@@ -111,11 +101,11 @@ static int tell(const char *job_id, void *context)
     if (keel_cli_order(job_id, action->is_request ? action->name : "order", fields, &answer, &err) != KEEL_OK)
         return keel_cli_fail(KEEL_CLI_FAILED, "%s", err.text);
     bool so_already = json_is_false(json_object_get(answer, "changed"));
-    json_int_t after = number_in(answer, "next");
-    if (*text_in(answer, "path"))
-        printf("saved step %lld in %s\n", number_in(answer, "step"), text_in(answer, "path"));
-    else if (*text_in(answer, "message") || so_already)
-        puts(so_already && action->so_already ? action->so_already : text_in(answer, "message"));
+    json_int_t after = keel_number_at(answer, "next");
+    if (*keel_text_at(answer, "path"))
+        printf("saved step %lld in %s\n", keel_number_at(answer, "step"), keel_text_at(answer, "path"));
+    else if (*keel_text_at(answer, "message") || so_already)
+        puts(so_already && action->so_already ? action->so_already : keel_text_at(answer, "message"));
     json_decref(answer);
     return action->awaits && !so_already && !options->no_wait ? await(job_id, action, after)
                                                               : keel_cli_finish_output();

@@ -85,7 +85,8 @@ char *keel_name_writer(const struct keel_case *c, int32_t process, int32_t host)
     return keel_format("%s", name);
 }
 
-const char *keel_says(const struct keel_case *c, const struct keel_rule *rule)
+/* A rule's own words, or else those of its class. */
+static const char *says(const struct keel_case *c, const struct keel_rule *rule)
 {
     return rule->says    ? rule->says
            : rule->users ? rule->id
@@ -98,7 +99,7 @@ static json_t *describe_clue(const struct keel_case *c, const struct keel_clue *
     json_t *entry =
         json_pack("{ss sI ss si ss ss ss}", "file", c->logs->sources.at[clue->source].name, "line",
                   (json_int_t)clue->line, "text", clue->text, "match_at", (int)clue->focus, "rule",
-                  clue->rule->id, "who", who, "says", keel_says(c, keel_meaning_of(c, clue)));
+                  clue->rule->id, "who", who, "says", says(c, keel_meaning_of(c, clue)));
     free(who);
     return entry;
 }
@@ -144,9 +145,8 @@ static void add_effect(struct story *story, enum keel_role role)
     sort_unique(&ranks);
     name_ranks(who, sizeof who, &ranks);
     if (first && (role != ROLE_STOP || ranks.count || story->shown.count == 0)) {
-        add_step(
-            story, who,
-            keel_says(c, role == ROLE_STOP ? keel_rules_find(c->rules, "launcher.stopped") : first->rule));
+        add_step(story, who,
+                 says(c, role == ROLE_STOP ? keel_rules_find(c->rules, "launcher.stopped") : first->rule));
         if (role != ROLE_STOP || story->shown.count == 0)
             show(story, first);
     }
@@ -178,8 +178,8 @@ static void tell_chain(struct story *story, const char *culprits)
         char *who = keel_name_writer(c, clue->process, clue->word[W_HOST]);
         bool of_culprits =
             *culprits && !keel_is_system(clue) && rule->blames == BLAMES_SELF && rule->role != ROLE_ACCUSE;
-        if (!told || keel_says(c, told) != keel_says(c, rule))
-            add_step(story, of_culprits ? culprits : who, keel_says(c, told = rule));
+        if (!told || says(c, told) != says(c, rule))
+            add_step(story, of_culprits ? culprits : who, says(c, told = rule));
         show(story, clue);
         free(who);
     }
@@ -252,7 +252,7 @@ static char *name_cause(const struct keel_case *c, const struct keel_verdict *ve
     const struct keel_clue *root = verdict->chain.count ? verdict->chain.at[verdict->chain.count - 1] : NULL;
     if (!root || root->rule->role != ROLE_ERROR || root->rule->says)
         return keel_format(
-            "%s%s", keel_says(c, headline_rule(verdict)),
+            "%s%s", says(c, headline_rule(verdict)),
             verdict->class == CLASS_UNKNOWN && !verdict->rule->users ? "; the logs do not say why" : "");
     const char *message = root->text + root->focus;
     return keel_printable(message, strnlen(message, LONGEST_CAUSE));

@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "base/util.h"
 #include "diagnose/containers.h"
 
@@ -39,12 +40,6 @@ static json_int_t integer_in(const json_t *object, const char *key)
     return KEEL_GREATER(json_integer_value(json_object_get(object, key)), 0);
 }
 
-static const char *text_in(const json_t *object, const char *key)
-{
-    const char *text = json_string_value(json_object_get(object, key));
-    return text ? text : "";
-}
-
 static json_int_t time_ns_of(const json_t *record)
 {
     double seconds = json_number_value(json_object_get(record, "time"));
@@ -56,14 +51,14 @@ static int add_line(struct keel_trace *trace, const char *line, const char *path
 {
     json_t *record = json_loads(line, 0, NULL), *first = json_array_get(json_object_get(record, "calls"), 0);
     int rc = KEEL_OK;
-    if (strcmp(text_in(record, "event"), "record") != 0 || integer_in(record, "rank") > INT32_MAX)
+    if (strcmp(keel_text_at(record, "event"), "record") != 0 || integer_in(record, "rank") > INT32_MAX)
         rc = keel_fail(err, KEEL_EINVAL, "%s, line %ld, is not a record of Keel's", path, number);
     else if (integer_in(record, "version") != RECORDS_VERSION)
         rc = keel_fail(err, KEEL_EINVAL, "%s has records of version %lld; this release reads version %d",
                        path, integer_in(record, "version"), RECORDS_VERSION);
     else
         KEEL_PUSH(trace->records,
-                  (struct record){keel_format("%s", line), keel_format("%s", text_in(record, "job")),
+                  (struct record){keel_format("%s", line), keel_format("%s", keel_text_at(record, "job")),
                                   integer_in(record, "rank"),
                                   first ? integer_in(first, "began_ns") : time_ns_of(record),
                                   time_ns_of(record)});
@@ -203,7 +198,7 @@ static void emit_call(struct process *process, json_t *call, json_int_t taken_ns
     json_object_del(call, "began_ns");
     json_object_del(call, "ended_ns");
     emit(process, free_track(process, began_ns, ended_ns),
-         json_pack("{s:s, s:s+, s:s, s:f, s:f, s:O}", "ph", "X", "name", text_in(call, "call"),
+         json_pack("{s:s, s:s+, s:s, s:f, s:f, s:O}", "ph", "X", "name", keel_text_at(call, "call"),
                    finished ? ""
                    : ended  ? " (failed)"
                             : " (unfinished)",
@@ -216,21 +211,21 @@ static json_int_t superseded_from(const json_t *record, const json_t *next)
 {
     const json_t *first = json_array_get(json_object_get(next, "calls"), 0);
     bool same = first && integer_in(record, "pid") == integer_in(next, "pid") &&
-                strcmp(text_in(record, "host"), text_in(next, "host")) == 0;
+                strcmp(keel_text_at(record, "host"), keel_text_at(next, "host")) == 0;
     return same ? integer_in(first, "index") : INT64_MAX;
 }
 
 static void emit_record(struct process *process, json_t *record, const json_t *next)
 {
     const json_t *calls = json_object_get(record, "calls");
-    bool dead = strcmp(text_in(record, "process"), "dead") == 0;
+    bool dead = strcmp(keel_text_at(record, "process"), "dead") == 0;
     for (size_t i = 0; i < json_array_size(calls); i++)
         if (integer_in(json_array_get(calls, i), "index") < superseded_from(record, next))
             emit_call(process, json_array_get(calls, i), time_ns_of(record));
     json_object_del(record, "calls");
     emit(process, 0,
          json_pack("{s:s, s:s, s:s, s:s, s:f, s:O}", "ph", "i", "s", "p", "name",
-                   dead ? "dead" : text_in(record, "occasion"), "cat", "keel", "ts",
+                   dead ? "dead" : keel_text_at(record, "occasion"), "cat", "keel", "ts",
                    microseconds(time_ns_of(record) - process->origin_ns), "args", record));
 }
 

@@ -63,6 +63,3 @@ void keel_add_charts(const struct keel_case *c, const struct keel_verdict *verdi
 
 /* "rank 3", "pid 12 on gn-1", or a host; for the caller to free. Empty if nothing is known. */
 char *keel_name_writer(const struct keel_case *c, int32_t process, int32_t host);
-
-/* A rule's own words, or else those of its class. */
-const char *keel_says(const struct keel_case *c, const struct keel_rule *rule);

@@ -8,8 +8,6 @@
 #include "base/settings.h"
 #include "wire/message.h"
 
-#define KEEL_TAG_BITS 64
-
 /* Over TCP a message of up to this size leaves at once. A longer one first waits for its receive, which takes
  * a round trip, and is then not copied. */
 #define KEEL_NET_EAGER_SIZE (129 * 1024)

@@ -88,7 +88,7 @@ static int read_slice(const struct keel_saved *saved, int holder, uint64_t key, 
     return keel_memfd_read(slot->fd, data, piece.size, pool->start + piece.start - pool->slice.start, err);
 }
 
-int keel_saved_read(struct keel_saved *saved, size_t region, void *data, struct keel_error *err)
+static int read_region(struct keel_saved *saved, size_t region, void *data, struct keel_error *err)
 {
     const struct keel_snapshot_entry *entry = &saved->table->entries[region];
     const struct keel_snapshot_pool *pool = &saved->table->pools[entry->scope];
@@ -125,7 +125,7 @@ int keel_saved_read_all(struct keel_saved *saved, void *const *places, struct ke
     for (const struct keel_snapshot_pool *pool = NULL; rc == KEEL_OK && (pool = next_by_key(table, pool));)
         for (size_t i = 0; rc == KEEL_OK && i < table->header.regions; i++)
             if (places[i] && &table->pools[table->entries[i].scope] == pool)
-                rc = keel_saved_read(saved, i, places[i], err);
+                rc = read_region(saved, i, places[i], err);
     return rc;
 }
 

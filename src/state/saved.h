@@ -24,8 +24,6 @@ void keel_saved_close(struct keel_saved *saved);
 /* Its regions are numbered in the order in which they were protected. */
 const struct keel_table *keel_saved_table(const struct keel_saved *saved);
 
-int keel_saved_read(struct keel_saved *saved, size_t region, void *data, struct keel_error *err);
-
 /* Read region i to places[i], unless that is NULL, in an order in which no ranks wait for each other in a
  * ring. */
 int keel_saved_read_all(struct keel_saved *saved, void *const *places, struct keel_error *err);

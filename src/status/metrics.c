@@ -51,7 +51,7 @@ static void count_by(struct printer printer, const char *name, const char *help,
     for (size_t value = 0; value < value_count; value++) {
         int count = 0;
         for (size_t i = 0; i < json_array_size(list); i++)
-            count += strcmp(keel_status_text(json_array_get(list, i), key), values[value]) == 0;
+            count += strcmp(keel_text_at(json_array_get(list, i), key), values[value]) == 0;
         sample(printer, name, key, values[value], count);
     }
 }
@@ -73,15 +73,15 @@ static void print_healths(struct printer printer, const json_t *ranks)
     introduce(printer, "keel_rank_health", "gauge", "1, with the rank's health as a label.");
     for (size_t i = 0; i < json_array_size(ranks); i++)
         fprintf(printer.out, "keel_rank_health{job_id=\"%s\",rank=\"%zu\",health=\"%s\"} 1\n", printer.job_id,
-                i, keel_status_text(json_array_get(ranks, i), "health"));
+                i, keel_text_at(json_array_get(ranks, i), "health"));
 }
 
 void keel_status_print_metrics(const json_t *status, FILE *out)
 {
-    struct printer printer = {out, keel_status_text(status, "job")};
+    struct printer printer = {out, keel_text_at(status, "job")};
     const json_t *ranks = json_object_get(status, "ranks");
     introduce(printer, "keel_job_state", "gauge", "1, with the job's state as a label.");
-    sample(printer, "keel_job_state", "state", keel_status_text(status, "state"), 1);
+    sample(printer, "keel_job_state", "state", keel_text_at(status, "state"), 1);
     for (const struct metric *metric = of_job; metric < of_job + KEEL_COUNT_OF(of_job); metric++) {
         introduce(printer, metric->name, metric->type, metric->help);
         sample(printer, metric->name, NULL, NULL, json_number_value(json_object_get(status, metric->key)));

@@ -4,6 +4,7 @@
 #include <jansson.h>
 #include <stdio.h>
 
+#include "base/json.h"
 #include "watch/standing.h"
 
 #define KEEL_STATUS_WIDTH 100
@@ -16,12 +17,6 @@ void keel_status_print_table(const json_t *status, bool colour, FILE *out);
 
 /* In Prometheus's text format. */
 void keel_status_print_metrics(const json_t *status, FILE *out);
-
-static inline const char *keel_status_text(const json_t *object, const char *key)
-{
-    return json_is_string(json_object_get(object, key)) ? json_string_value(json_object_get(object, key))
-                                                        : "";
-}
 
 /* -1 if it is not there. */
 static inline long long keel_status_number(const json_t *object, const char *key)

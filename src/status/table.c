@@ -48,7 +48,7 @@ static int urgency_of(const json_t *rank)
 {
     int place = 0;
     while (place < KEEL_ALARMING_HEALTHS &&
-           strcmp(keel_health_names[place], keel_status_text(rank, "health")) != 0)
+           strcmp(keel_health_names[place], keel_text_at(rank, "health")) != 0)
         place++;
     return KEEL_ALARMING_HEALTHS - place;
 }
@@ -85,10 +85,10 @@ static size_t group(const json_t *ranks, struct row *rows)
     for (size_t i = 0; i < json_array_size(ranks); i++) {
         const json_t *rank = json_array_get(ranks, i);
         char key[LINE_SIZE];
-        snprintf(key, sizeof key, "%s %lld %s %s %s %s", keel_status_text(rank, "health"),
-                 keel_status_number(rank, "step"), keel_status_text(rank, "operation"),
-                 keel_status_text(rank, "waits_for"), keel_status_text(rank, "suspect"),
-                 keel_status_text(rank, "section"));
+        snprintf(key, sizeof key, "%s %lld %s %s %s %s", keel_text_at(rank, "health"),
+                 keel_status_number(rank, "step"), keel_text_at(rank, "operation"),
+                 keel_text_at(rank, "waits_for"), keel_text_at(rank, "suspect"),
+                 keel_text_at(rank, "section"));
         long long place = keel_status_number(places, key);
         if (place < 0)
             json_object_set_new_nocheck(places, key, json_integer(place = (long long)count++));
@@ -107,12 +107,12 @@ static const char *comma(const char *text)
 static void describe(const struct row *row, char *text, size_t size)
 {
     const json_t *rank = row->example, *cost = json_object_get(rank, "cost");
-    const char *waits_for = keel_status_text(rank, "waits_for");
-    keel_append(text, size, "%s", keel_status_text(rank, "suspect"));
+    const char *waits_for = keel_text_at(rank, "waits_for");
+    keel_append(text, size, "%s", keel_text_at(rank, "suspect"));
     if (cost)
         keel_append(text, size, ", costs %.0f%% of the time", 100 * json_number_value(cost));
     if (json_object_get(rank, "operation"))
-        keel_append(text, size, "%s%s", comma(text), keel_status_text(rank, "operation"));
+        keel_append(text, size, "%s%s", comma(text), keel_text_at(rank, "operation"));
     if (row->awaited >= 0)
         keel_append(text, size, "%sfor rank %lld", comma(text), row->awaited);
     else if (strcmp(waits_for, "rank") == 0)
@@ -120,7 +120,7 @@ static void describe(const struct row *row, char *text, size_t size)
     else if (*waits_for)
         keel_append(text, size, "%sfor the %s", comma(text), waits_for);
     if (json_object_get(rank, "section"))
-        keel_append(text, size, "%s\"%s\"", comma(text), keel_status_text(rank, "section"));
+        keel_append(text, size, "%s\"%s\"", comma(text), keel_text_at(rank, "section"));
 }
 
 /* Bytes count as columns, so the line is never too long. No character is cut in two. */
@@ -143,14 +143,14 @@ static void print_row(const json_t *status, const struct row *row, int ranks_wid
     char line[LINE_SIZE], count[24], where[100] = "-", step[24] = "-", still[32] = "-", doing[200] = "";
     snprintf(count, sizeof count, "%lld", row->ranks.count);
     if (node)
-        snprintf(where, sizeof where, "%lld %s", row->node, keel_status_text(node, "host"));
+        snprintf(where, sizeof where, "%lld %s", row->node, keel_text_at(node, "host"));
     if (keel_status_number(row->example, "step") >= 0)
         snprintf(step, sizeof step, "%lld", keel_status_number(row->example, "step"));
     if (row->still_seconds >= 1)
         keel_format_duration(still, (int64_t)row->still_seconds * KEEL_SECOND);
     describe(row, doing, sizeof doing);
     snprintf(line, sizeof line, COLUMNS, ranks_width, row->ranks.text, count, where, step,
-             keel_status_text(row->example, "health"), still, doing);
+             keel_text_at(row->example, "health"), still, doing);
     print_line(line, colour && row->urgency ? "\033[31m" : "", out);
 }
 
@@ -180,8 +180,7 @@ static void print_nodes(const json_t *nodes, FILE *out)
     for (size_t role = 0; role < KEEL_ROLES; role++) {
         struct ranges ranges = {.width = LIST_WIDTH};
         for (long long node = 0; node < (long long)json_array_size(nodes); node++)
-            if (strcmp(keel_status_text(json_array_get(nodes, (size_t)node), "role"),
-                       keel_node_roles[role]) == 0)
+            if (strcmp(keel_text_at(json_array_get(nodes, (size_t)node), "role"), keel_node_roles[role]) == 0)
                 add_to(&ranges, node, node);
         if (ranges.count)
             fprintf(out, "%s nodes (%lld): %s\n", keel_node_roles[role], ranges.count, ranges.text);
@@ -204,14 +203,14 @@ static void print_job(const json_t *status, FILE *out)
     long long controller = keel_status_number(status, "controller");
     long long recoveries = keel_status_number(status, "recent_recoveries");
     size_t world = json_array_size(json_object_get(status, "ranks"));
-    fprintf(out, "job %s: %s", keel_status_text(status, "job"), keel_status_text(status, "state"));
+    fprintf(out, "job %s: %s", keel_text_at(status, "job"), keel_text_at(status, "state"));
     if (world)
         fprintf(out, ", %zu rank%s, epoch %lld, %lld recent recover%s", world, world == 1 ? "" : "s",
                 keel_status_number(status, "epoch"), recoveries, recoveries == 1 ? "y" : "ies");
     fputc('\n', out);
     if (json_array_size(nodes) > 1) {
         fprintf(out, "controller: node %lld on %s\n", controller,
-                keel_status_text(json_array_get(nodes, (size_t)controller), "host"));
+                keel_text_at(json_array_get(nodes, (size_t)controller), "host"));
         print_nodes(nodes, out);
         print_vacancies(json_object_get(status, "vacant"), out);
     }
