@@ -167,3 +167,12 @@ class Job:
     def close(self):
         self.process.kill()
         self.process.wait()
+
+
+def run_for_module(tmp_path_factory, *args, status=0, **options):
+    """What the `run` fixture does, for a fixture that outlives one test."""
+    job = Job(tmp_path_factory.mktemp("module") / "job", args, **options)
+    try:
+        return job.finish(status)
+    finally:
+        job.close()

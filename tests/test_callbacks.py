@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import PROGRAMS, Job
+from harness import PROGRAMS, run_for_module
 from launcher import PYTHON, write
 from managing import Manager, ctl
 from results import faults, results, starts, strategies
@@ -26,12 +26,9 @@ def some_in_ci(cases, *chosen):
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    job = Job(tmp_path_factory.mktemp("called") / "job", ["-n", 3, CALLED])
-    try:
-        assert calls(job.finish(), 0) == []
-        return results(job, 3)
-    finally:
-        job.close()
+    job = run_for_module(tmp_path_factory, "-n", 3, CALLED)
+    assert calls(job, 0) == []
+    return results(job, 3)
 
 
 def test_a_recovery_calls_back_in_order_and_stop_frees_a_blocked_rank(start, unbroken):

@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import KEEL, SCRIPTS, Job, signal_each
+from harness import KEEL, SCRIPTS, run_for_module, signal_each
 from launcher import ENDLESS, TRAIN, messages, shell
 from managing import ctl
 from results import faults, results, starts
@@ -34,11 +34,7 @@ DUMP = "-n", RANKS, "--on-fault", "dump"
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    job = Job(tmp_path_factory.mktemp("unbroken") / "job", ["-n", RANKS, FAULTY, STEPS])
-    try:
-        return results(job.finish(), RANKS)
-    finally:
-        job.close()
+    return results(run_for_module(tmp_path_factory, "-n", RANKS, FAULTY, STEPS), RANKS)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import re
 import signal
 
 import pytest
-from harness import PROGRAMS, SCRIPTS, Job, signal_each, state, wait_until
+from harness import PROGRAMS, SCRIPTS, run_for_module, signal_each, state, wait_until
 from results import faults, results
 from test_config import refusal
 
@@ -16,11 +16,7 @@ QUICK = "--suspect-after", "1s"
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    job = Job(tmp_path_factory.mktemp("unbroken") / "job", ["-n", RANKS, FAULTY, STEPS])
-    try:
-        return results(job.finish(), RANKS)
-    finally:
-        job.close()
+    return results(run_for_module(tmp_path_factory, "-n", RANKS, FAULTY, STEPS), RANKS)
 
 
 @pytest.fixture(params=["one node", "three nodes"])

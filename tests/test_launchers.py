@@ -21,6 +21,7 @@ from harness import (
     Job,
     clean_environment,
     is_alive,
+    run_for_module,
     wait_until,
 )
 from hosts import Network, find_program, free_ports
@@ -98,11 +99,7 @@ def launch(tmp_path):
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     """What `keel run` gives."""
-    job = Job(tmp_path_factory.mktemp("unbroken") / "job", ["-n", RANKS, *FAULTY])
-    try:
-        return results(job.finish(), RANKS)
-    finally:
-        job.close()
+    return results(run_for_module(tmp_path_factory, "-n", RANKS, *FAULTY), RANKS)
 
 
 @pytest.fixture

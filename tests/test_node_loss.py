@@ -6,7 +6,7 @@ import subprocess
 import time
 
 import pytest
-from harness import PROGRAMS, ROOT, SCRIPTS, Job, is_alive, signal_each
+from harness import PROGRAMS, ROOT, SCRIPTS, is_alive, run_for_module, signal_each
 from launcher import ENDLESS, TRAIN, messages
 from results import faults, results, starts, strategies
 
@@ -106,11 +106,7 @@ def assert_one_job(job):
 
 @pytest.fixture(scope="module")
 def unbroken_training(tmp_path_factory):
-    job = Job(tmp_path_factory.mktemp("unbroken") / "job", ["-n", 4, *TRAIN, 300])
-    try:
-        return results(job.finish(), 4)
-    finally:
-        job.close()
+    return results(run_for_module(tmp_path_factory, "-n", 4, *TRAIN, 300), 4)
 
 
 @pytest.mark.parametrize(

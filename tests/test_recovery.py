@@ -7,7 +7,7 @@ import signal
 import subprocess
 
 import pytest
-from harness import KEEL_TRAIN, PROGRAMS, ROOT, Job, clean_environment, is_alive
+from harness import KEEL_TRAIN, PROGRAMS, ROOT, clean_environment, is_alive, run_for_module
 from results import faults, kill_at_random, results, starts, strategies
 
 FAULTY = PROGRAMS / "faulty"
@@ -16,12 +16,9 @@ RANKS, STEPS = 4, 8
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    job = Job(tmp_path_factory.mktemp("unbroken") / "job", ["-n", RANKS, FAULTY, STEPS])
-    try:
-        assert not job.finish().events("fault")
-        return results(job, RANKS)
-    finally:
-        job.close()
+    job = run_for_module(tmp_path_factory, "-n", RANKS, FAULTY, STEPS)
+    assert not job.events("fault")
+    return results(job, RANKS)
 
 
 @pytest.fixture

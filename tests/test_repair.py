@@ -1,7 +1,7 @@
 """Errors that no process is restarted for: those that a rank reports, bad pages, and silent corruption."""
 
 import pytest
-from harness import PROGRAMS, Job
+from harness import PROGRAMS, run_for_module
 from results import faults, results, starts, strategies
 
 FAULTY = PROGRAMS / "faulty", 12
@@ -9,11 +9,7 @@ FAULTY = PROGRAMS / "faulty", 12
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    job = Job(tmp_path_factory.mktemp("unbroken") / "job", ["-n", 3, *FAULTY])
-    try:
-        return results(job.finish(), 3)
-    finally:
-        job.close()
+    return results(run_for_module(tmp_path_factory, "-n", 3, *FAULTY), 3)
 
 
 def finish(job):

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import PROGRAMS, SCRIPTS, Job, freeze_tree, signal_each
+from harness import PROGRAMS, SCRIPTS, freeze_tree, run_for_module, signal_each
 from results import results
 
 FAULTY = PROGRAMS / "faulty"
@@ -17,11 +17,7 @@ LAYOUT, WORLD, STEPS = [2, 1, 2], 5, 8
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    job = Job(tmp_path_factory.mktemp("unbroken") / "job", ["-n", WORLD, FAULTY, STEPS])
-    try:
-        return results(job.finish(), WORLD)
-    finally:
-        job.close()
+    return results(run_for_module(tmp_path_factory, "-n", WORLD, FAULTY, STEPS), WORLD)
 
 
 def courier_of(agent):

@@ -9,7 +9,15 @@ import subprocess
 import sys
 
 import pytest
-from harness import SCRIPTS, Job, clean_environment, freeze_tree, is_alive, signal_each, wait_until
+from harness import (
+    SCRIPTS,
+    clean_environment,
+    freeze_tree,
+    is_alive,
+    run_for_module,
+    signal_each,
+    wait_until,
+)
 from results import faults, kill_at_random, results, strategies
 
 pytestmark = pytest.mark.torch
@@ -80,12 +88,9 @@ def test_what_cannot_go_back_is_refused():
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    job = Job(tmp_path_factory.mktemp("unbroken") / "job", [*FLAGS, TRAINING, STEPS, MIXED])
-    try:
-        assert not job.finish().events("fault")
-        return results(job, RANKS)
-    finally:
-        job.close()
+    job = run_for_module(tmp_path_factory, *FLAGS, TRAINING, STEPS, MIXED)
+    assert not job.events("fault")
+    return results(job, RANKS)
 
 
 def test_kills_around_the_ends_of_epochs_and_failures_in_workers(run, unbroken):

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import ROOT, SCRIPTS, Job, clean_environment
+from harness import ROOT, SCRIPTS, clean_environment, run_for_module
 from results import faults, kill_at_random, results, starts, strategies
 
 pytestmark = pytest.mark.torch
@@ -17,13 +17,10 @@ FLAGS = "-n", RANKS, "--max-restarts", 1000
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    job = Job(tmp_path_factory.mktemp("unbroken") / "job", [*FLAGS, TRAINING, "keel", STEPS])
-    try:
-        assert not job.finish().events("fault")
-        assert len(job.stderr.splitlines()) == 1, job.report()
-        return job
-    finally:
-        job.close()
+    job = run_for_module(tmp_path_factory, *FLAGS, TRAINING, "keel", STEPS)
+    assert not job.events("fault")
+    assert len(job.stderr.splitlines()) == 1, job.report()
+    return job
 
 
 def test_without_faults_it_matches_gloo_to_rounding(run, unbroken):
