@@ -88,6 +88,9 @@ void check_resume(struct sim *sim, struct machine *machine, const struct keel_co
             !epoch->resumed ||
                 (epoch->resume.generation == from.generation && epoch->resume.written_in == from.written_in),
             machine, "resumes epoch %u from another snapshot than its peers", course->epoch);
+    promise(sim, epoch->parked == machine->agent.world, machine,
+            "resumes epoch %u, in which %d of %d ranks have parked", course->epoch, epoch->parked,
+            machine->agent.world);
     epoch->resumed = true;
     epoch->resume = from;
     if (course->epoch <= job->resumed_epoch)

@@ -34,6 +34,9 @@ static size_t size_of(const struct keel_view *view)
 void check_packet(struct sim *sim, struct machine *machine, const struct keel_packet *packet)
 {
     struct job *job = machine->agent.job;
+    promise(sim, packet->term >= machine->agent.term, machine, "goes back to term %d",
+            (int)(packet->term >> 32));
+    machine->agent.term = packet->term;
     if (!job || (packet->type != KEEL_PACKET_PROPOSE && packet->type != KEEL_PACKET_COMMIT))
         return;
     struct keel_stamp stamp = keel_view_in(packet->blob)->stamp;

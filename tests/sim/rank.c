@@ -44,6 +44,7 @@ static void park(struct sim *sim, struct machine *machine, struct rank *rank)
     process->epoch = machine->agent.epoch;
     process->meetings = 0;
     process->arrived = false;
+    job_epoch(sim, machine->agent.job, process->epoch)->parked++;
     report(sim, machine, rank, ready);
 }
 

@@ -97,6 +97,7 @@ struct epoch {
     struct keel_blob *addresses[KEEL_PARTIES];
     struct meeting *meetings;
     size_t meeting_count;
+    int parked; /* ranks */
     bool resumed;
     struct keel_resume resume;
 };
@@ -157,6 +158,7 @@ struct agent {
     uint64_t notes_sent, notes_heard;
     int64_t noted_at;
     struct keel_stamp stamp;
+    uint64_t term;       /* of its last packet */
     bool troubled;       /* the others have had a reason to think it lost */
     int64_t outnumbered; /* since when it has not been able to reach a majority, or 0 */
 
