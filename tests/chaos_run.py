@@ -22,6 +22,7 @@ from saving import SAVED
 REPLACE_TIMEOUT = 15
 # A pause in which the job only runs ends after so many steps.
 IDLE_STEPS = 40
+OWN_MAKING = "exited", "mismatch", "memory"
 
 
 @dataclass
@@ -147,6 +148,10 @@ class Run(contextlib.ExitStack):
             for event in map(json.loads, self._new_lines(agent.folder / "events.jsonl")):
                 if event["event"] == "started":
                     self._pids["rank", event["rank"]] = event["pid"]
+                if event["event"] == "fault":
+                    assert event["kind"] not in OWN_MAKING, (
+                        f"nothing was done to cause this: {event['message']}"
+                    )
                 self._events.append((event, dict(self._pids)))
         self._starvation.sample(self._pids.values())
 
@@ -276,11 +281,8 @@ class Run(contextlib.ExitStack):
             if int(lost[1]) not in nodes and not (nodes and (self.plan.workers == 2 or len(nodes) > 1)):
                 self._excuse(fault, [pids["node", int(lost[1])]], NODE_TIMEOUT)
             self._harm.nodes.add(int(lost[1]))
-        elif kind in ("node", "stopped", "stuck", "absent", "link"):
-            if not self._harm.blows + self._earlier.blows:
-                self._excuse(fault, pids.values(), NODE_TIMEOUT)
-        else:
-            raise AssertionError(f"a fault of the job's own making: {message}")
+        elif not self._harm.blows + self._earlier.blows:
+            self._excuse(fault, pids.values(), NODE_TIMEOUT)
 
     def _excuse(self, fault, pids, seconds):
         starved = any(self._starvation.explains(pid, fault["time"], seconds) for pid in pids)
