@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from diagnosing import write
-from harness import ROOT
+from harness import BUILD, ROOT
 
 
 def complaints(*words):
@@ -17,7 +17,7 @@ def complaints(*words):
 
 
 def test_keel_keeps_to_that():
-    assert complaints() == ""
+    assert complaints("--build", BUILD) == ""
 
 
 @pytest.mark.parametrize(

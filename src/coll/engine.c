@@ -1,4 +1,4 @@
-/* The life of a request: started, queued on a lane, advanced, finished. */
+/* The engine, and the requests that its callers start and wait for. */
 #include "coll/internal.h"
 
 #include <stdlib.h>
@@ -6,7 +6,6 @@
 
 #include "base/clock.h"
 #include "base/error.h"
-#include "board/bell.h"
 
 /* They last about a microsecond, which is all that other threads are kept from the engine. */
 #define CLOSE_LOOKS 32
@@ -47,39 +46,12 @@ void keel_engine_destroy(struct keel_engine *engine)
     free(engine);
 }
 
-void keel_engine_log_root(struct keel_engine *engine, const char *text)
-{
-    /* A mismatch is found here before the agent shows it, under the next serial. */
-    uint32_t serial = engine->board->root_serial | 1;
-    if (atomic_exchange(&engine->logged_root, serial) != serial)
-        keel_log(KEEL_ERROR, "a fault in the job: %.*s", (int)sizeof engine->board->root, text);
-}
-
-static int fail_interrupted(struct keel_engine *engine, struct keel_error *err)
-{
-    if (engine->orphaned)
-        return keel_client_fail_lost(engine->client, err);
-    if (engine->board->root_serial & 1)
-        keel_engine_log_root(engine, engine->board->root);
-    return keel_board_fail(engine->board, err);
-}
-
-static bool is_current(const struct keel_engine *engine)
-{
-    return engine->board->epoch == engine->epoch && engine->epoch != 0 && !engine->orphaned;
-}
-
-int keel_engine_check(struct keel_engine *engine, struct keel_error *err)
-{
-    return is_current(engine) ? KEEL_OK : fail_interrupted(engine, err);
-}
-
 void keel_engine_enter(struct keel_engine *engine, uint32_t epoch)
 {
     struct keel_error why;
     pthread_mutex_lock(&engine->lock);
     if (epoch != engine->epoch) {
-        fail_interrupted(engine, &why);
+        keel_engine_fail_interrupted(engine, &why);
         if (engine->post)
             keel_post_stop(engine->post, &why);
         for (struct keel_group *group = engine->groups; group; group = group->next)
@@ -102,27 +74,7 @@ void keel_engine_stamp(struct keel_engine *engine, uint32_t stamp)
     pthread_mutex_unlock(&engine->lock);
 }
 
-void keel_engine_ring(struct keel_engine *engine, int world_rank)
-{
-    keel_bell_ring(&keel_board_page(engine->board, world_rank)->bell);
-}
-
-void keel_engine_tell_absent(struct keel_engine *engine, int world_rank)
-{
-    struct keel_message notice = keel_message_of(KEEL_MSG_ABSENT, engine->epoch);
-    notice.header.peer = world_rank;
-    keel_client_tell(engine->client, &notice);
-}
-
-void keel_engine_cut_off(struct keel_engine *engine)
-{
-    struct keel_error why;
-    keel_error_set(&why, KEEL_EINVAL,
-                   "this rank cannot reach other nodes: it gave up an operation that was moving data");
-    keel_post_stop(engine->post, &why);
-}
-
-void keel_lane_push(struct keel_lane *lane, struct keel_request *request)
+static void lane_push(struct keel_lane *lane, struct keel_request *request)
 {
     request->lane = lane;
     *(lane->head ? &lane->tail->next : &lane->head) = request;
@@ -132,71 +84,6 @@ void keel_lane_push(struct keel_lane *lane, struct keel_request *request)
         lane->next_busy = lane->engine->busy;
         lane->engine->busy = lane;
     }
-}
-
-static void lane_remove(struct keel_lane *lane, struct keel_request *request)
-{
-    struct keel_request **link = &lane->head, *before = NULL;
-    for (; *link != request; link = &before->next)
-        before = *link;
-    *link = request->next;
-    if (lane->tail == request)
-        lane->tail = before;
-}
-
-void keel_request_finish(struct keel_request *request, int status)
-{
-    lane_remove(request->lane, request);
-    if (request->in_offsets)
-        free(request->in_offsets);
-    if (status == KEEL_OK && request->op.on_success)
-        request->op.on_success(request->op.context, request->op.out);
-    keel_page_note_finish(request->engine->page, request->note, status != KEEL_OK, request->brief);
-    request->status = status;
-}
-
-void keel_lane_fail_requests(struct keel_lane *lane, const struct keel_error *why)
-{
-    while (lane->head)
-        keel_request_finish(lane->head, keel_error_copy(&lane->head->error, why));
-}
-
-void keel_lane_fail(struct keel_lane *lane, const struct keel_error *why)
-{
-    keel_lane_fail_requests(lane, why);
-    keel_lane_note(lane, lane->spans);
-    if (!lane->busy)
-        return;
-    struct keel_lane **link = &lane->engine->busy;
-    while (*link != lane)
-        link = &(*link)->next_busy;
-    *link = lane->next_busy;
-    lane->busy = false;
-}
-
-bool keel_engine_progress(struct keel_engine *engine)
-{
-    struct keel_error why;
-    bool moved = false, interrupted = keel_engine_check(engine, &why) != KEEL_OK;
-    if (interrupted && engine->post)
-        keel_post_stop(engine->post, &why); /* which frees the callers' buffers */
-    for (struct keel_lane **link = &engine->busy, *lane; (lane = *link);) {
-        /* If a mismatch is what ends the job, each rank is to see that, and not just the end. */
-        bool advanced = (!interrupted || engine->board->ending) && lane->advance(lane);
-        moved |= advanced;
-        /* Across nodes any traffic counts as moving, so such a lane says itself when it has got somewhere. */
-        if (engine->showing && (interrupted || (advanced && !lane->spans)))
-            keel_engine_hide_wait(engine);
-        if (interrupted)
-            keel_lane_fail_requests(lane, &why);
-        if (lane->head) {
-            link = &lane->next_busy;
-        } else {
-            *link = lane->next_busy;
-            lane->busy = false;
-        }
-    }
-    return moved;
 }
 
 static int find_lane(struct keel_request *request, struct keel_lane **lane, struct keel_error *err)
@@ -245,11 +132,11 @@ static int enqueue(struct keel_request *request, struct keel_group *group, const
     request->element = keel_type_size(op->type);
     request->bytes = request->op.count * request->element;
     request->label = (struct keel_label){.call = keel_op_call(group, op), .stamp = engine->stamp};
-    int rc = keel_engine_check(engine, err);
+    int rc = keel_engine_is_current(engine) ? KEEL_OK : keel_engine_fail_interrupted(engine, err);
     if (rc != KEEL_OK || (rc = find_lane(request, &lane, err)) != KEEL_OK)
         return rc;
     note_on_page(request);
-    keel_lane_push(lane, request);
+    lane_push(lane, request);
     return KEEL_OK;
 }
 
@@ -271,7 +158,7 @@ static int run_blocking(struct keel_group *group, const struct keel_op *op, stru
     struct keel_request request;
     pthread_mutex_lock(&engine->lock);
     bool alone = !engine->busy;
-    bool sent = alone && is_current(engine) && keel_group_send_ahead(group, op);
+    bool sent = alone && keel_engine_is_current(engine) && keel_group_send_ahead(group, op);
     int rc = enqueue(&request, group, op, err);
     if (rc == KEEL_OK) {
         request.produced = sent;

@@ -3,7 +3,7 @@
  * A lane that has been quiet for a while asks the rank that it awaits, which answers when it waits itself.
  * The answer follows all that the peer has sent before, and counts only once the lane has stayed quiet for
  * another while. If the peer only waits for a third rank, its own lane asks that one. */
-#include "coll/internal.h"
+#include "coll/notices.h"
 
 #include <stdlib.h>
 
@@ -14,20 +14,6 @@
 #define TELL_AFTER KEEL_SECOND
 /* Time in which this process did not look does not count: what it awaits may be at its door. */
 #define LONGEST_GAP (250 * KEEL_MS)
-
-enum finding { UNKNOWN, ASKED, CALLING, CLOSED, LEAVING };
-
-struct notice {
-    enum { QUESTION, ANSWER, MISSED, PING, PONG } kind;
-    enum keel_call_kind call; /* that the asker waits in */
-    uint32_t stamp;
-    int32_t member; /* the group ranks of the asked, and of the asker */
-    int32_t asker;
-    enum finding finding;
-    uint64_t name, called; /* of the asker's group */
-    uint64_t serial;       /* of the inquiry */
-};
-static_assert(sizeof(struct notice) <= KEEL_NOTICE_SIZE, "a notice must fit");
 
 static bool has_called(const struct keel_engine *engine, const struct notice *question)
 {
@@ -81,11 +67,6 @@ void keel_engine_attend(struct keel_engine *engine)
     }
 }
 
-void keel_engine_ping(struct keel_engine *engine, int peer)
-{
-    keel_post_notify(engine->post, peer, &(struct notice){.kind = PING}, sizeof(struct notice));
-}
-
 static void ask(struct keel_lane *lane, int member, uint32_t stamp)
 {
     const struct keel_group *group = lane->head->group;
@@ -109,11 +90,6 @@ static bool take_census(struct keel_lane *lane, uint32_t stamp)
         complete &= findings[member] != ASKED;
     }
     return complete;
-}
-
-bool keel_inquiry_found_calling(const struct keel_lane *lane, int member)
-{
-    return lane->inquiry.findings[member] == CALLING;
 }
 
 static int awaited_member(const struct keel_lane *lane)
@@ -195,18 +171,4 @@ void keel_engine_inquire(struct keel_engine *engine, const struct keel_lane *wai
         if (lane->spans && watched && lane->head && lane->awaited != engine->rank && inquire(lane, now))
             return;
     }
-}
-
-bool keel_lane_note(struct keel_lane *lane, bool moved)
-{
-    if (moved) {
-        free(lane->inquiry.findings);
-        lane->inquiry = (struct keel_inquiry){0};
-        if (lane->engine->showing)
-            keel_engine_hide_wait(lane->engine);
-        /* No peer rings for another thread that sleeps in this lane. */
-        if (lane->engine->sleepers > 0)
-            keel_engine_ring(lane->engine, lane->engine->rank);
-    }
-    return moved;
 }

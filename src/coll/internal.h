@@ -136,8 +136,13 @@ static inline void keel_relax(void)
 #endif
 }
 
-/* engine.c */
-void keel_lane_push(struct keel_lane *lane, struct keel_request *request);
+static inline bool keel_engine_is_current(const struct keel_engine *engine)
+{
+    return engine->board->epoch == engine->epoch && engine->epoch != 0 && !engine->orphaned;
+}
+
+/* lanes.c */
+int keel_engine_fail_interrupted(struct keel_engine *engine, struct keel_error *err);
 void keel_request_finish(struct keel_request *request, int status);
 void keel_lane_fail_requests(struct keel_lane *lane, const struct keel_error *why); /* while it advances */
 void keel_lane_fail(struct keel_lane *lane, const struct keel_error *why);
@@ -145,6 +150,9 @@ bool keel_engine_progress(struct keel_engine *engine);
 void keel_engine_ring(struct keel_engine *engine, int world_rank);
 void keel_engine_tell_absent(struct keel_engine *engine, int world_rank);
 void keel_engine_log_root(struct keel_engine *engine, const char *text); /* once for each fault */
+
+/* A lane that spans nodes says whether it has moved. Returns that. */
+bool keel_lane_note(struct keel_lane *lane, bool moved);
 
 /* A transfer cannot be called back. To free a caller's buffer in mid-epoch, the post must stop. */
 void keel_engine_cut_off(struct keel_engine *engine);
@@ -216,12 +224,7 @@ void keel_engine_forget_names(struct keel_engine *engine);
 
 /* inquiry.c. Attending answers the peers' questions. Inquiring asks them, after a look that found nothing. */
 void keel_engine_attend(struct keel_engine *engine);
-void keel_engine_ping(struct keel_engine *engine, int peer);
 void keel_engine_inquire(struct keel_engine *engine, const struct keel_lane *waited_in);
-bool keel_inquiry_found_calling(const struct keel_lane *lane, int member);
-
-/* A lane that spans nodes says whether it has moved. Returns that. */
-bool keel_lane_note(struct keel_lane *lane, bool moved);
 
 /* op.c: whether the calls send the same messages, whatever their types and reductions make of the bytes. */
 bool keel_calls_move_alike(struct keel_call a, struct keel_call b);
@@ -239,10 +242,13 @@ static inline bool keel_labels_match(const struct keel_engine *engine, const str
 /* mismatch.c: the members' first labels differ. Tells the agent, and fails the group's collectives. */
 void keel_group_break(struct keel_group *group, struct keel_request *request);
 
-/* The request waits for members that have closed its stamp. Fails it, once it is clear who is to blame. */
-void keel_request_unmatched(struct keel_request *request, uint32_t stamp);
+void keel_mismatch_report(const struct keel_request *request, const int *culprits, int count);
 void keel_label_describe(const struct keel_label *label, bool with_place, char *text, size_t size);
 void keel_pipe_mismatch(struct keel_request *receive, const struct keel_label *sent);
+
+/* unmatched.c */
+/* The request waits for members that have closed its stamp. Fails it, once it is clear who is to blame. */
+void keel_request_unmatched(struct keel_request *request, uint32_t stamp);
 
 /* pipe.c */
 int keel_pipe_lane(struct keel_group *group, const struct keel_op *op, struct keel_lane **lane,

@@ -33,7 +33,7 @@ static void explain(struct keel_request *request, int rank_a, const struct keel_
                    text_b);
 }
 
-static void report(const struct keel_request *request, const int *culprits, int count)
+void keel_mismatch_report(const struct keel_request *request, const int *culprits, int count)
 {
     keel_engine_log_root(request->engine, request->error.text);
     keel_client_fatal(request->engine->client, request->engine->epoch, KEEL_FAULT_MISMATCH, culprits, count,
@@ -69,7 +69,7 @@ static void blame_minority(struct keel_group *group, struct keel_request *reques
         keel_error_set(
             &request->error, KEEL_EMISMATCH,
             "ranks disagree: in an all-to-all-v, a rank expects another count than its peer sends");
-    report(request, culprits ? culprits : group->members, count);
+    keel_mismatch_report(request, culprits ? culprits : group->members, count);
     free(culprits);
 }
 
@@ -94,55 +94,10 @@ void keel_group_break(struct keel_group *group, struct keel_request *request)
     keel_lane_fail_requests(&group->lane, &request->error);
 }
 
-/* Blame those that called the collective, or those that did not, whichever are fewer; on a tie, all.
- * Returns how many, or 0 while some member may still do either. */
-static int find_unmatched_culprits(const struct keel_group *group, uint32_t stamp, int *culprits)
-{
-    int calling = 0, count = 0;
-    for (int rank = 0; rank < group->size; rank++) {
-        /* Across nodes, the inquiry has found every member to have done the one or the other. */
-        bool closed = group->lane.spans || keel_has_closed(group->lane.engine, group->members[rank], stamp);
-        culprits[rank] = group->lane.spans
-                             ? keel_inquiry_found_calling(&group->lane, rank)
-                             : keel_slot_holds(keel_group_slot(group, rank, 0), group->next_round);
-        if (!culprits[rank] && !closed)
-            return 0;
-        calling += culprits[rank];
-    }
-    for (int rank = 0; rank < group->size; rank++)
-        if (2 * calling == group->size || culprits[rank] == (2 * calling < group->size))
-            culprits[count++] = group->members[rank];
-    return count;
-}
-
-void keel_request_unmatched(struct keel_request *request, uint32_t stamp)
-{
-    struct keel_group *group = request->group;
-    bool in_loop = request->label.stamp != KEEL_STAMP_EPILOGUE;
-    int pair[] = {group->members[group->rank], request->lane->awaited}, count = 2;
-    int *culprits =
-        in_loop && request->lane == &group->lane ? malloc((size_t)group->size * sizeof *culprits) : NULL;
-    if (culprits && !(count = find_unmatched_culprits(group, stamp, culprits))) {
-        free(culprits);
-        return;
-    }
-    char call[200];
-    keel_label_describe(&request->lane->head->label, true, call, sizeof call);
-    keel_error_set(&request->error, KEEL_EMISMATCH, "ranks disagree: rank %d called %s, but rank %d %s",
-                   group->members[group->rank], call, request->lane->awaited,
-                   stamp == KEEL_STAMP_PROLOGUE ? "reached the loop without it"
-                                                : "ended its step without it");
-    if (in_loop)
-        report(request, culprits ? culprits : pair, count);
-    free(culprits);
-    keel_group_unmap(group, &request->error);
-    group->broken = true;
-}
-
 void keel_pipe_mismatch(struct keel_request *receive, const struct keel_label *sent)
 {
     const struct keel_group *group = receive->group;
     int pair[] = {group->members[receive->op.peer], group->members[group->rank]};
     explain(receive, pair[0], sent, pair[1], &receive->label);
-    report(receive, pair, pair[0] == pair[1] ? 1 : 2);
+    keel_mismatch_report(receive, pair, pair[0] == pair[1] ? 1 : 2);
 }

@@ -272,7 +272,7 @@ static int open_pipe(struct keel_group *group, int peer, bool sending, struct ke
     struct keel_pipe *other_end = group->pipes[sending ? group->size + peer : peer];
     int rc = KEEL_OK;
     if (!keel_board_page(engine->board, group->members[peer])) {
-        rc = keel_group_map(group, err);
+        rc = group->spanning ? KEEL_OK : keel_spanning_open(group, err);
         pipe->tag = group->name + KEEL_CHANNEL_PIPES;
         pipe->lane.advance = advance_across;
         pipe->lane.spans = true;

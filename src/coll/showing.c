@@ -2,7 +2,7 @@
  *
  * A rank that waits across nodes also pings its peer, which answers when it waits itself. That tells a broken
  * link from two ranks that wait for each other. */
-#include "coll/internal.h"
+#include "coll/notices.h"
 
 #include "base/clock.h"
 
@@ -19,7 +19,7 @@ static void ping_if_due(struct keel_engine *engine, int peer, int64_t now)
     } else if (now >= engine->ping.due_ns) {
         engine->ping.due_ns = KEEL_NEVER;
         page->wait.pinged_ns = now;
-        keel_engine_ping(engine, peer);
+        keel_post_notify(engine->post, peer, &(struct notice){.kind = PING}, sizeof(struct notice));
     }
 }
 
