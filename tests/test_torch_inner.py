@@ -145,10 +145,11 @@ def test_a_call_that_fails_in_the_library_ends_no_process(run, inside, unbroken)
 
 @pytest.mark.soak
 def test_a_rank_whose_device_does_not_come_to_a_call_is_replaced(run, inside, unbroken):
-    job = run(*inside.training("2:step:3:unreached"), env=inside.env)
+    """Rank 1's device is inside an earlier call, and so may be waiting for another rank."""
+    job = run(*inside.training("1:step:2:behind", "2:step:3:held"), env=inside.env)
     assert results(job, RANKS) == results(unbroken, RANKS)
     assert faults(job) == [("stuck", [2])] and starts(job) == [1, 1, 2]
-    assert "has kept its next collective or message waiting for 1 s" in job.events("fault")[0]["message"]
+    assert "has kept its next collective or message waiting for 0 s" in job.events("fault")[0]["message"]
 
 
 @pytest.mark.soak

@@ -6,7 +6,6 @@ import signal
 import sys
 import time
 from datetime import timedelta
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import gpus
@@ -18,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import keel.torch
 from keel import _gloo
-from keel.torch import _connection
+from keel.torch import _connection, _progress
 
 device, total, plan = gpus.choose(sys.argv[1]), int(sys.argv[2]), Plan(sys.argv[3:])
 dist.init_process_group("keel", timeout=timedelta(seconds=float(os.getenv("TIMEOUT", 1800))))
@@ -46,6 +45,15 @@ def fail_like_nccl():
         connection.backend = Mock(**{f"{name}.side_effect": effect for name, effect in effects.items()})
 
 
+def pose_as_device(reached):
+    """Calls that never end, for machines without a device. Keel looks at them as its watcher would."""
+    calls = _progress.Progress()
+    for answer in reached:
+        calls.add(device, 0, Mock(return_value=answer), Mock(get_future_result=torch.futures.Future))
+    for _ in range(3):
+        calls.look()
+
+
 def strike(place):
     act = plan.strike(place, index)
     if act == "sleep":
@@ -55,10 +63,8 @@ def strike(place):
         os.kill(os.getpid(), signal.SIGKILL)
     if act == "cut":
         _gloo.abort()
-    if act == "unreached":  # What a device that hangs looks like, for machines without one.
-        endless = SimpleNamespace(get_future_result=torch.futures.Future)
-        _connection._calls.add(device, 1, lambda: False, endless)
-        time.sleep(3600)
+    if act in ("held", "behind"):
+        pose_as_device(reached=[False] if act == "held" else [True, False])
     if act == "fail":
         fail_like_nccl()
     if act in gpus.FAULTS:
