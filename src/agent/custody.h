@@ -5,7 +5,7 @@
 
 void keel_custody_serve(struct keel_connection *connection, const struct keel_message *request);
 
-/* Keep the roll in the store, and write the events that ranks have asked for. */
+/* custody_news.c: keep the roll in the store, and write the events that ranks have asked for. */
 void keel_custody_on_news(struct keel_agent *agent, const struct keel_item *news);
 
 /* Have the ranks save and end the job. Returns false, and does nothing, if the state is not theirs. */

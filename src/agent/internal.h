@@ -388,7 +388,7 @@ void keel_request_serve(struct keel_connection *connection, const struct keel_me
 void keel_shared_store_ask(struct keel_connection *connection, const struct keel_message *request);
 void keel_shared_store_on_note(struct keel_agent *agent, const struct keel_item *note);
 
-/* notes.c */
+/* notes.c: what this node tells the job. */
 void keel_report(struct keel_agent *agent, struct keel_item report, const void *text, size_t size);
 void keel_report_event(struct keel_agent *agent, int rank, struct keel_event event, const char *text);
 void keel_report_start(struct keel_agent *agent, const struct keel_process *process);
@@ -396,6 +396,8 @@ void keel_report_wedged(struct keel_agent *agent, int rank);
 void keel_report_courier(struct keel_agent *agent, int status);
 void keel_report_fatal(struct keel_agent *agent, enum keel_fault_kind kind, const int *world_ranks, int count,
                        const char *text);
+
+/* These take over the note, which every member gets. notes.c says what it may hold. */
 void keel_report_with(struct keel_agent *agent, struct keel_item report, json_t *note);
 void keel_report_note(struct keel_agent *agent, json_t *note);
 
@@ -416,11 +418,9 @@ void keel_report_trouble(struct keel_agent *agent, int rank, enum keel_fault_kin
 /* Kill a rank's process for a fault of its own. Takes over the fault. */
 void keel_report_dismissal(struct keel_agent *agent, int rank, json_t *fault);
 
-/* reports.c */
+/* reports.c: acting on what others have found. */
 void keel_end_all_waits(struct keel_agent *agent);
 void keel_report_absent(struct keel_agent *agent, int rank, int waiting_world_rank);
-
-/* These take over the note, which every member gets. reports.c says what it may hold. */
 
 /* Act on a fault that the controller has found: replace this node's culprits, or renew the links. */
 void keel_report_halt(struct keel_agent *agent, const json_t *fault);
