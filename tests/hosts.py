@@ -21,6 +21,11 @@ class Host:
     enter: tuple = ()
     """Put before a command, runs it on this host. The process keeps its ID and its folder."""
 
+    @property
+    def enter_from_peer(self):
+        """The same on another host of the network, whose user namespace cannot be entered twice."""
+        return tuple(word for word in self.enter if not word.startswith("--user="))
+
 
 LOOPBACK = Host(socket.gethostname().split(".")[0], "127.0.0.1", "::1")
 

@@ -133,7 +133,8 @@ def mpirun_on_two_hosts(mpirun, tmp_path):
     with contextlib.ExitStack() as stack:
         with or_skip():
             first, second = stack.enter_context(Network(tmp_path, 2)).hosts
-        ssh = write(tmp_path / "enter", f'#!/bin/sh\nshift\nexec {shlex.join(second.enter)} sh -c "$*"\n')
+        enter = shlex.join(second.enter_from_peer)
+        ssh = write(tmp_path / "enter", f'#!/bin/sh\nshift\nexec {enter} sh -c "$*"\n')
         ssh.chmod(0o755)
         ranks = write(tmp_path / "hosts.txt", "node1\nnode1\nnode0\n")
         options = "--mca", "plm_rsh_agent", ssh, "--mca", "btl", "self,tcp", "--mca", "pml", "ob1"
