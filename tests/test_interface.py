@@ -36,16 +36,22 @@ def test_the_private_symbols_are_those_that_the_package_calls():
     assert private == {name for name in _lib._FALLIBLE | _lib._PLAIN if name.startswith("keel_binding_")}
 
 
-def test_the_package_refuses_a_library_of_another_release(tmp_path):
+@pytest.mark.parametrize(
+    ("release", "refusal"),
+    [
+        ("7.0.0", f"this package is Keel {_lib.RELEASE}, and cannot use %s, which is Keel 7.0.0"),
+        (_lib.RELEASE, "%s was built from other sources"),
+    ],
+    ids=["another release", "a stale build"],
+)
+def test_the_package_refuses_another_library(tmp_path, release, refusal):
     assert interface.says("--version") == f"keel {_lib.RELEASE}\n"
-    (tmp_path / "other.c").write_text('const char *keel_version(void) { return "7.0.0"; }')
+    (tmp_path / "other.c").write_text(f'const char *keel_version(void) {{ return "{release}"; }}')
     interface.output("gcc", "-shared", "-fPIC", "other.c", cwd=tmp_path)
     command = [sys.executable, "-c", "import keel; keel.is_replacement()"]
     env = clean_environment({"KEEL_LIBRARY": tmp_path / "a.out"})
     said = subprocess.run(command, env=env, capture_output=True, text=True).stderr
-    assert (
-        f"this package is Keel {_lib.RELEASE}, and cannot use {tmp_path}/a.out, which is Keel 7.0.0" in said
-    )
+    assert refusal % (tmp_path / "a.out") in said
 
 
 @pytest.mark.parametrize("header", interface.HEADERS, ids=lambda path: path.name)

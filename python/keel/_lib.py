@@ -135,7 +135,8 @@ def library() -> ctypes.CDLL:
         raise Error(f"this package is Keel {RELEASE}, and cannot use {_locate()}, which is Keel {found}")
     signatures = {name: (c_int, [*arguments, _P]) for name, arguments in _FALLIBLE.items()} | _PLAIN
     for name, (result, arguments) in signatures.items():
-        function = getattr(loaded, name)
+        if not (function := getattr(loaded, name, None)):
+            raise Error(f"{_locate()} was built from other sources, and lacks {name}; run `make` again")
         function.restype, function.argtypes = result, arguments
     return loaded
 
