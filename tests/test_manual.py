@@ -6,6 +6,7 @@ import re
 import pytest
 from harness import BUILD, ROOT
 from installing import call
+from promises import frozen
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SOURCE_FOLDERS = "bench", "cmake", "examples", "include", "python", "rules", "scripts", "src", "tests"
@@ -54,6 +55,12 @@ def test_the_pages_that_sources_name_exist():
     ]
     assert found
     assert [f"{path}: {link}" for path, link in found if not resolves(link, PAGES[0])] == []
+
+
+def test_every_event_is_described():
+    page = (ROOT / "docs/reference/formats.md").read_text()
+    events = {line.partition(":")[0] for line in frozen("events")} - {"kind", "strategy"}
+    assert events and events - set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE)) == set()
 
 
 def test_the_c_example_prints_what_its_page_says(tmp_path):
