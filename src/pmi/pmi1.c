@@ -99,7 +99,8 @@ static void leave_barrier(struct keel_pmi_server *server, void *context, const v
     for (const char *key = data, *end = key + size, *value; key < end; key = value + strlen(value) + 1) {
         if ((value = key + strlen(key) + 1) >= end)
             break;
-        store(server, key, value);
+        if (!strchr(value, '\n')) /* No rank can have put one, and it would end the answer to a get. */
+            store(server, key, value);
     }
     for (struct keel_pmi_client *client = server->clients; client; client = client->next) {
         if (client->in_barrier && keel_pmi_wait_end(client, 0))
