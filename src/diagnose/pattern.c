@@ -137,6 +137,10 @@ struct attempt {
     const struct keel_pattern *pattern;
     const char *end, *found;
     struct keel_fields *fields;
+    /* For each capture, the last run of places at which it has ended in vain. To try them again would take
+     * exponential time. Only those with their bit in `begun` are set. */
+    struct keel_span *in_vain;
+    uint64_t begun;
 };
 
 static enum outcome match_from(struct attempt *attempt, const struct keel_token *token, const char *at);
@@ -170,7 +174,13 @@ static enum outcome match_capture(struct attempt *attempt, const struct keel_tok
     if (!reach)
         return FAILED;
     bool shortest = token->capture.kind >= CAPTURE_NAME && token[1].kind != TOKEN_END;
-    for (const char *stop = shortest ? at : reach; stop <= reach; stop++) {
+    const char *stop = shortest ? at : reach;
+    size_t index = (size_t)(token - attempt->pattern->tokens);
+    struct keel_span *tried = &attempt->in_vain[index];
+    if (!(attempt->begun >> index & 1) || (size_t)(stop - tried->at) > tried->length)
+        *tried = (struct keel_span){stop, 0};
+    attempt->begun |= UINT64_C(1) << index;
+    for (stop = tried->at + tried->length; stop <= reach; stop++, tried->length++) {
         enum outcome outcome = match_from(attempt, token + 1, stop);
         if (outcome == MATCHED && attempt->fields)
             keel_capture_store(token->capture, at, stop, attempt->fields);
@@ -195,7 +205,8 @@ static enum outcome match_from(struct attempt *attempt, const struct keel_token 
 const char *keel_pattern_match(const struct keel_pattern *pattern, const struct keel_line *line,
                                struct keel_fields *fields)
 {
-    struct attempt attempt = {.pattern = pattern, .end = line->end, .fields = fields};
+    struct keel_span in_vain[MOST_TOKENS];
+    struct attempt attempt = {.pattern = pattern, .end = line->end, .fields = fields, .in_vain = in_vain};
     if (pattern->tokens->kind == TOKEN_MESSAGE_START)
         return match_from(&attempt, pattern->tokens + 1, line->message) == MATCHED ? line->message : NULL;
     return match_gap(&attempt, pattern->tokens + 1, line->start) == MATCHED ? attempt.found : NULL;
