@@ -19,7 +19,7 @@ SANITIZED_IN_TEST := $(wildcard $(patsubst %,tests/test_%.py,checkpoints collect
 # $(call test_build,FOLDER,SANITIZERS,PYTEST MARKERS,TEST FILES OR NONE FOR ALL)
 define test_build
 $(call build_tests,$(1),$(2))
-ctest --test-dir $(1) --output-on-failure --no-tests=error -j $(TEST_JOBS)
+ctest --test-dir $(1) --output-on-failure --no-tests=error -j $(TEST_JOBS) $(UNIT_FLAGS)
 TEST_BUILD=$(1) $(BIN)/pytest -n $(TEST_JOBS) -m '$(3)' $(4)
 endef
 
@@ -54,6 +54,10 @@ test-plain: packages-test python
 
 test-asan: SANITIZERS := $(ASAN)
 test-tsan: SANITIZERS := thread
+# The tests of whatever has threads. The others would take long, and show nothing.
+test-tsan: UNIT_FLAGS := --exclude-regex '^sim_|^replay_|^test_kernels'
+test-tsan: FILES := @tests/threaded.txt
+test-tsan: LEFT_OUT := soak or torch or heavy
 test-asan test-tsan: test-%: packages-test venv
 	$(call test_build,build-$*,$(SANITIZERS),not ($(LEFT_OUT)),$(FILES))
 

@@ -6,7 +6,8 @@ foreach(source ${unit_tests})
   get_filename_component(name ${source} NAME_WE)
   keel_program(${name} ${source} keel_agent keel_job keel_diagnose PkgConfig::CMOCKA)
   add_test(NAME ${name} COMMAND ${name})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+  # conftest.py says why LeakSanitizer needs this.
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300 ENVIRONMENT LSAN_OPTIONS=intercept_tls_get_addr=0)
 endforeach()
 
 foreach(call open mkdir rename unlinkat rmdir write fsync)

@@ -1,5 +1,6 @@
 import contextlib
 import signal
+from pathlib import Path
 
 import pytest
 from cluster import Cluster
@@ -84,9 +85,28 @@ def slurm(tmp_path_factory):
 def race_reports(tmp_path_factory):
     """Where ThreadSanitizer writes: a process's output may go anywhere, and its exit status be a kill's."""
     folder = tmp_path_factory.mktemp("races")
+    # A rank may end without keel_leave, and `keel run` forks for its diagnosis though a save's thread hangs.
+    allowances = "report_thread_leaks=0:die_after_fork=0"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TSAN_OPTIONS", f"log_path={folder}/report", prepend=":")
+        patch.setenv("TSAN_OPTIONS", f"log_path={folder}/report:{allowances}", prepend=":")
         yield folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def leak_checks_that_cannot_crash():
+    """GCC 12's runtime takes the thread-local block of a library loaded late, such as UCX, to have a header
+    if it happens to lie 16 bytes into a page. The leak check then follows a wild pointer."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LSAN_OPTIONS", "intercept_tls_get_addr=0", prepend=":")
+        yield
+
+
+@pytest.fixture
+def windows(monkeypatch):
+    """For tests in which libfabric reads and writes one-sided windows."""
+    monkeypatch.setenv(
+        "TSAN_OPTIONS", f"suppressions={Path(__file__).with_name('windows.supp')}", prepend=":"
+    )
 
 
 @pytest.fixture(autouse=True)

@@ -21,6 +21,10 @@ def test_results_match_the_reference(check, ranks):
     check(ranks, seed=ranks, cases=max(64, 400 // ranks))
 
 
+def test_two_threads_call_at_once(check):
+    check(2, 1, 4, "two-threads")
+
+
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_bad_arguments_are_refused_and_do_no_harm(check, ranks):
     check(ranks, 1, 2, "bad-arguments")

@@ -72,6 +72,10 @@ def test_results_match_the_reference(check, ranks, provider, thread):
     check(ranks, 24, provider=provider, progress_thread=thread)
 
 
+def test_two_threads_call_beside_the_progress_thread(check):
+    check([2, 1], 3, "two-threads", progress_thread=1)
+
+
 @pytest.mark.soak
 @pytest.mark.parametrize("thread", [0, 1])
 @pytest.mark.parametrize("provider", PROVIDERS)

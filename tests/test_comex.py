@@ -20,6 +20,7 @@ MPIS = "openmpi", "mpich"
 # Without a single copy, a large message needs its sender.
 MPI_ENV = QUICK | {"OMPI_MCA_btl_vader_single_copy_mechanism": "none", "OMPI_MCA_btl_tcp_if_include": "lo"}
 MPI_ENV["ASAN_OPTIONS"] = "detect_leaks=0"  # MPI libraries keep memory to the end.
+pytestmark = pytest.mark.usefixtures("windows")
 
 
 @pytest.fixture

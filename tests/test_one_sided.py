@@ -20,6 +20,7 @@ PATHS = {
     "origin": {"native_atomics": 0, "atomics_emulation_type": 0},
 }
 RXM = "tcp;ofi_rxm"
+pytestmark = pytest.mark.usefixtures("windows")
 
 
 def soak(*values):

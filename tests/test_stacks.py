@@ -44,6 +44,8 @@ def stacks_in(job, rank, language, function):
 
 @pytest.mark.parametrize("how", ["sleep", "poll", "read", "spin"])
 def test_a_c_rank_shows_its_static_functions_and_is_not_disturbed(start, how):
+    if how == "spin" and "KEEL_SANITIZE:STRING=thread" in (BUILD / "CMakeCache.txt").read_text():
+        pytest.skip("ThreadSanitizer holds a signal back until the thread calls the C library")
     job = start("-n", 2, *IMPATIENT, "--", LINGERING, how)
     stacks = stacks_in(job, 1, "c", f"linger_{how}")
     calls = [name for name in functions(stacks["c"]) if name.startswith(("linger", "main"))]

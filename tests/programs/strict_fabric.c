@@ -36,7 +36,13 @@ static struct fi_ops_tagged real_tagged, strict_tagged;
 static struct fi_ops_rma real_rma, strict_rma;
 static struct fi_ops_atomic real_atomic, strict_atomic;
 
-#define INTERPOSE(table, name) (real_##name = *(table), strict_##name = *(table), (table) = &strict_##name)
+/* The rest are assignments to the strict table. It is made once for a provider, as other threads use it. */
+#define INTERPOSE(table, name, ...)                                                                          \
+    do {                                                                                                     \
+        if (memcmp(&real_##name, (table), sizeof real_##name) != 0)                                          \
+            (void)(real_##name = strict_##name = *(table), __VA_ARGS__);                                     \
+        (table) = &strict_##name;                                                                            \
+    } while (0)
 
 EXPORT _Atomic size_t strict_last_batch;
 
@@ -166,21 +172,14 @@ static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct
     info->domain_attr->mr_mode = modes;
     if (rc != 0 || info->ep_attr->type != FI_EP_RDM) /* the provider opens connections of its own */
         return rc;
-    INTERPOSE((*ep)->msg, msg);
-    INTERPOSE((*ep)->tagged, tagged);
-    INTERPOSE((*ep)->rma, rma);
-    strict_msg.recv = receive;
-    strict_msg.sendmsg = send_plain;
-    strict_tagged.recv = receive_tagged;
-    strict_tagged.sendmsg = send_tagged;
-    strict_rma.writemsg = put;
-    strict_rma.readmsg = get;
+    INTERPOSE((*ep)->msg, msg, strict_msg.recv = receive, strict_msg.sendmsg = send_plain);
+    INTERPOSE((*ep)->tagged, tagged, strict_tagged.recv = receive_tagged,
+              strict_tagged.sendmsg = send_tagged);
+    INTERPOSE((*ep)->rma, rma, strict_rma.writemsg = put, strict_rma.readmsg = get);
     if (!(*ep)->atomic)
         return 0;
-    INTERPOSE((*ep)->atomic, atomic);
-    strict_atomic.writemsg = sum;
-    strict_atomic.readwritemsg = fetch;
-    strict_atomic.compwritemsg = compare;
+    INTERPOSE((*ep)->atomic, atomic, strict_atomic.writemsg = sum, strict_atomic.readwritemsg = fetch,
+              strict_atomic.compwritemsg = compare);
     return 0;
 }
 
@@ -203,10 +202,8 @@ static int open_queue(struct fid_domain *domain, struct fi_cq_attr *attributes, 
     RULE(attributes->format == FI_CQ_FORMAT_MSG);
     int rc = attributes->wait_obj == FI_WAIT_NONE ? real_domain.cq_open(domain, attributes, cq, context)
                                                   : -FI_ENOSYS;
-    if (rc == 0) {
-        INTERPOSE((*cq)->ops, cq);
-        strict_cq.read = read_backwards;
-    }
+    if (rc == 0)
+        INTERPOSE((*cq)->ops, cq, strict_cq.read = read_backwards);
     return rc;
 }
 
@@ -253,22 +250,17 @@ static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct f
     int rc = real_fabric.domain(fabric, info, domain, context);
     if (rc != 0)
         return rc;
-    INTERPOSE((*domain)->ops, domain);
-    INTERPOSE((*domain)->mr, mr);
-    strict_domain.endpoint = open_endpoint;
-    strict_domain.cq_open = open_queue;
-    strict_domain.query_atomic = query_atomic;
-    strict_mr.reg = register_memory;
+    INTERPOSE((*domain)->ops, domain, strict_domain.endpoint = open_endpoint,
+              strict_domain.cq_open = open_queue, strict_domain.query_atomic = query_atomic);
+    INTERPOSE((*domain)->mr, mr, strict_mr.reg = register_memory);
     return 0;
 }
 
 EXPORT int fi_fabric(struct fi_fabric_attr *attributes, struct fid_fabric **fabric, void *context)
 {
     int rc = REAL(fi_fabric)(attributes, fabric, context);
-    if (rc == 0) {
-        INTERPOSE((*fabric)->ops, fabric);
-        strict_fabric.domain = open_domain;
-    }
+    if (rc == 0)
+        INTERPOSE((*fabric)->ops, fabric, strict_fabric.domain = open_domain);
     return rc;
 }
 

@@ -43,7 +43,8 @@ static int reach(const char *point, struct keel_error *err)
     while (strstr(action, "hang") || (strstr(action, "block") && !stopped) ||
            (strstr(action, "wait") && access("go", F_OK) != 0))
         usleep(2000);
-    state ^= strstr(action, "flip") != NULL;
+    if (strstr(action, "flip"))
+        state ^= 1;
     if (strstr(action, "trouble"))
         return keel_report_error(job, KEEL_LINK_ERROR, NULL, err);
     return strstr(action, "fail") ? snprintf(err->text, sizeof err->text, "no luck") : 0;
