@@ -4,6 +4,9 @@ BIN := .venv/bin
 INSTALLED := .venv/keel-installed
 # Tests that run side by side. Many mostly wait, so there are more than processors.
 TEST_JOBS ?= $(shell echo $$(($$(nproc) + 2)))
+# How long `make fuzz` runs each target, and which; all by default.
+FUZZ_SECONDS ?= 600
+FUZZ_TARGETS ?=
 
 # $(call build,FOLDER,CMAKE FLAGS)
 build = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) && cmake --build $(1)
@@ -24,7 +27,7 @@ TEST_BUILD=$(1) $(BIN)/pytest -n $(TEST_JOBS) -m '$(3)' $(4)
 endef
 
 .PHONY: all demo python venv venv-examples venv-torchft build-mindspore
-.PHONY: test test-builds test-plain test-asan test-tsan test-aarch64 soak chaos bench lint format clean
+.PHONY: test test-builds test-plain test-asan test-tsan test-aarch64 soak chaos fuzz bench lint format clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -82,6 +85,11 @@ chaos: packages-test python
 	$(call build,build,-DKEEL_TESTS=ON)
 	$(BIN)/python tests/chaos.py $(WORKLOADS) --seed $(SEED) --seeds $(SEEDS) --jobs $(TEST_JOBS) $(ROUNDS:%=--rounds %)
 
+fuzz: packages-fuzz
+	cmake -S . -B build-fuzz -G Ninja --log-level=WARNING -DCMAKE_C_COMPILER=clang -DKEEL_FUZZ=ON -DKEEL_SANITIZE=$(ASAN)
+	cmake --build build-fuzz --target fuzzers
+	python3 scripts/fuzz.py build-fuzz $(FUZZ_SECONDS) $(FUZZ_TARGETS)
+
 bench: packages-bench python venv-examples venv-torchft
 	$(call build,build,-DKEEL_BENCH=ON)
 	$(BIN)/python bench/run.py
@@ -94,7 +102,7 @@ format: packages-test venv
 	scripts/lint --format
 
 clean:
-	rm -rf build build-aarch64 build-asan build-tsan build-lint build-mindspore .mypy_cache .pytest_cache .ruff_cache
+	rm -rf build build-aarch64 build-asan build-fuzz build-tsan build-lint build-mindspore .mypy_cache .pytest_cache .ruff_cache
 
 venv: $(INSTALLED)
 

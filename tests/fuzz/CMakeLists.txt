@@ -6,6 +6,7 @@ target_link_libraries(fuzz_harness PUBLIC keel_diagnose)
 add_library(fuzz_replay OBJECT harness/replay.c)
 target_link_libraries(fuzz_replay PRIVATE keel_base)
 add_library(fuzz_libfuzzer OBJECT harness/libfuzzer.c)
+add_custom_target(fuzzers)
 
 # fuzz_target(NAME [LIBRARIES ...] [WRAP FUNCTIONS...]): replay_NAME, and with KEEL_FUZZ also fuzz_NAME.
 function(fuzz_target name)
@@ -22,6 +23,7 @@ function(fuzz_target name)
   set_tests_properties(replay_${name} PROPERTIES TIMEOUT 300)
   if(KEEL_FUZZ)
     keel_program(fuzz_${name} $<TARGET_OBJECTS:fuzz_libfuzzer> target_${name} -fsanitize=fuzzer)
+    add_dependencies(fuzzers fuzz_${name})
   endif()
 endfunction()
 
