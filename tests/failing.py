@@ -116,7 +116,7 @@ class Trial:
         command = (*PYTHON, self.stage.script) if scene.warm else ()
         args = (*scene.flags, *command, *JOB, *filter(None, [scene.strike]))
         if len(scene.nodes) > 1:
-            flags = "--replace-timeout", 0
+            flags = "--replace-timeout", 0, "--node-timeout", "10s"
             self.cluster = Cluster(self.folder, scene.nodes, *flags, *args, spares=scene.spares)
             stack.enter_context(self.cluster)
         else:
@@ -186,7 +186,7 @@ class Trial:
         announced = self.announced = {
             Path(event["path"]) for event in events if event["event"] == "checkpoint"
         }
-        assert SAVED not in statuses or announced, "the status is 75 with no checkpoint"
+        assert SAVED not in statuses or announced or self.scene.earlier, "the status is 75 with no checkpoint"
         if statuses == {1} and self.scene.strike and not self.victim.lasting:
             assert announced or re.search("cannot write a checkpoint|no checkpoint is written", said), (
                 "nothing is saved"
@@ -210,7 +210,9 @@ class Trial:
             if self.call == "write"
             else "".join(job.stderr + job.stdout for job in self.agents)
         )
-        return self.cause in said or (self.cause == ENOMEM and "out of memory" in said)
+        return self.cause in said or (
+            self.cause == ENOMEM and re.search("(out of|no) memory", said, re.IGNORECASE)
+        )
 
     def _may_be_usage(self):
         """A path or a port that the user has chosen cannot be used."""

@@ -126,6 +126,7 @@ FINDINGS = {
     "a_seed_is_not_inherited": ("resume", "0", "calloc"),
     "a_directory_is_not_listed": ("resume", "agent", "scandir"),
     "a_slot_is_not_opened": ("resume", "agent", "fcntl"),
+    "a_transfer_is_dropped": ("nodes_replace", "2@1", "calloc"),
     "a_key_is_not_drawn": ("nodes_replace", "courier", "getrandom"),
 }
 

@@ -60,7 +60,7 @@ static int find_local_address(const char *host, struct keel_contact *contact, st
 static bool stays_on_loopback(const char *master, const struct resolved *resolved)
 {
     return keel_address_is_loopback(resolved->address) &&
-           (strcasecmp(master, "localhost") == 0 || !resolve(master, AI_NUMERICHOST).failure);
+           (strcasecmp(master, "localhost") == 0 || resolve(master, AI_NUMERICHOST).failure != EAI_NONAME);
 }
 
 int keel_listen_for_peers(struct keel_links *links, const struct keel_config *config,
@@ -68,6 +68,9 @@ int keel_listen_for_peers(struct keel_links *links, const struct keel_config *co
 {
     struct resolved master = resolve(config->master_addr, 0);
     struct keel_error why;
+    /* It may be a loopback address, and then the agent must not listen on all. */
+    if (master.failure == EAI_MEMORY)
+        return keel_fail_nomem(err);
     int port = (int)config->control_port;
     int rc = *config->local_addr ? find_local_address(config->local_addr, contact, err) : KEEL_OK;
     if (rc != KEEL_OK)

@@ -57,6 +57,9 @@ static int fetch_table(struct keel_meeting *meeting, struct keel_error *err)
 
 int keel_meeting_poll(struct keel_meeting *meeting, struct keel_error *err)
 {
+    if (keel_net_has_starved(meeting->net))
+        return keel_fail(err, KEEL_ESYS,
+                         "no memory for a transfer between nodes; check `ulimit -v` and `ulimit -l`");
     if (meeting->table)
         return KEEL_OK;
     if (meeting->epoch == 0 || meeting->board->met_in[meeting->party] != meeting->epoch)

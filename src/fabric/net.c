@@ -103,13 +103,15 @@ void keel_net_set_peers(struct keel_net *net, const struct keel_address *peers, 
     int self = 0;
     while (self < count && memcmp(&peers[self], &end->own, sizeof end->own) != 0)
         self++;
-    if (end->ep && !end->peers && self < count && (end->peers = calloc((size_t)count, sizeof *end->peers))) {
+    if (!end->ep || end->peers || self == count) {
+        keel_net_say(net, KEEL_NET_ERROR, "cannot take the table of addresses in epoch %u", end->epoch);
+    } else if (!(end->peers = calloc((size_t)count, sizeof *end->peers))) {
+        keel_net_starve(net);
+    } else {
         end->addresses = peers;
         end->count = count;
         end->self = self;
         keel_net_thread_kick(net);
-    } else {
-        keel_net_say(net, KEEL_NET_ERROR, "cannot take the table of addresses in epoch %u", end->epoch);
     }
     pthread_mutex_unlock(&net->lock);
 }

@@ -122,6 +122,8 @@ void keel_net_inform(const struct keel_net *net, const char *text);
 
 /* Whether libfabric has reported any failure in this epoch. */
 bool keel_net_has_failed(const struct keel_net *net);
+/* Whether memory has run out in this epoch. Some transfers, here or at a peer, may then never end. */
+bool keel_net_has_starved(const struct keel_net *net);
 
 /* Returns whether any transfer has ended since the last call. */
 bool keel_net_progress(struct keel_net *net);

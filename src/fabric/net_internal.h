@@ -122,6 +122,7 @@ struct keel_endpoint {
     struct keel_peer **peers; /* NULL until they are set; each NULL until it is used */
     int count, self;
     _Atomic bool failed; /* any operation has */
+    _Atomic bool starved;
     uint64_t pieces;
     size_t unexpected; /* messages, of all peers */
     struct keel_backlog receives;
@@ -169,6 +170,9 @@ static inline size_t keel_packet_size(const struct keel_packet *packet)
     bool carries = packet->kind != KEEL_PACKET_OFFER && packet->kind != KEEL_PACKET_GRANT;
     return sizeof *packet + (carries ? packet->size : 0);
 }
+
+/* For want of memory, something has been dropped that a peer may wait for. */
+void keel_net_starve(struct keel_net *net);
 
 #define keel_net_say(net, level, ...)                                                                        \
     ((int)(level) <= (net)->log_level ? keel_net_print(level, __VA_ARGS__) : (void)0)

@@ -160,7 +160,7 @@ static struct keel_arrival *keep(struct keel_net *net, const struct keel_packet 
     if (arrival)
         memcpy((char *)arrival + offsetof(struct keel_arrival, packet), packet, keel_packet_size(packet));
     else
-        keel_net_say(net, KEEL_NET_ERROR, "no memory for a message from peer %d", packet->from);
+        keel_net_starve(net);
     return arrival;
 }
 

@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "base/util.h"
+#include "board/bell.h"
 
 /* A dead peer refuses for ever, and every try is a new attempt to connect. */
 #define LONGEST_PAUSE (20 * KEEL_MS)
@@ -23,7 +24,7 @@ static struct keel_net_op *allocate(struct keel_net *net, size_t room)
         *op = (struct keel_net_op){0};
     if (!op || (net->registers && keel_endpoint_register(net, &op->packet, sizeof op->packet + room,
                                                          FI_SEND | FI_RECV, &op->packet_region) != 0)) {
-        keel_net_say(net, KEEL_NET_ERROR, "no memory for a transfer");
+        keel_net_starve(net);
         free(op);
         return NULL;
     }
@@ -279,4 +280,16 @@ int64_t keel_net_next_retry(const struct keel_net *net)
 bool keel_net_has_failed(const struct keel_net *net)
 {
     return net->end.failed;
+}
+
+void keel_net_starve(struct keel_net *net)
+{
+    net->end.starved = true;
+    keel_bell_fence();
+    keel_bell_ring(net->bell);
+}
+
+bool keel_net_has_starved(const struct keel_net *net)
+{
+    return net->end.starved;
 }

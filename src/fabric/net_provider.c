@@ -240,8 +240,10 @@ int keel_provider_open(struct keel_provider *provider, const struct keel_net_opt
                        const char *host_address, struct keel_error *err)
 {
     struct addrinfo *host = NULL, hints = {.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
-    int rc;
-    if (getaddrinfo(host_address, NULL, &hints, &host) != 0 || is_wildcard(host)) {
+    int rc, failure = getaddrinfo(host_address, NULL, &hints, &host);
+    if (failure == EAI_MEMORY) {
+        rc = keel_fail_nomem(err);
+    } else if (failure || is_wildcard(host)) {
         rc = keel_fail(err, KEEL_EINVAL, "\"%s\" is not the IP address of one interface", host_address);
     } else {
         struct keel_surroundings before;

@@ -53,7 +53,11 @@ struct keel_peer *keel_endpoint_peer(struct keel_net *net, int index)
     _Alignas(max_align_t) char name[sizeof end->own.name + 1] = "";
     memcpy(name, end->addresses[index].name, sizeof end->own.name);
     struct keel_peer *peer = calloc(1, sizeof *peer);
-    if (!peer || fi_av_insert(end->av, name, 1, &peer->address, 0, NULL) != 1) {
+    if (!peer) {
+        keel_net_starve(net);
+        return NULL;
+    }
+    if (fi_av_insert(end->av, name, 1, &peer->address, 0, NULL) != 1) {
         keel_net_say(net, KEEL_NET_ERROR, "cannot use the address of peer %d; has it another provider?",
                      index);
         free(peer);

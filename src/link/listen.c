@@ -124,7 +124,7 @@ static int open_address(const char *address, int port)
     struct keel_lookup found;
     if (keel_lookup_numeric(address, port, &found))
         return open_socket(&found.addresses[0]);
-    errno = EINVAL;
+    errno = found.error == EAI_MEMORY ? ENOMEM : EINVAL;
     return -1;
 }
 
