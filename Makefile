@@ -67,7 +67,7 @@ test-asan test-tsan: test-%: packages-test venv
 # Debian's libraries for aarch64 are unpacked into the build folder. QEMU keeps this machine's memory ordering.
 test-aarch64: packages-cross build-aarch64/sysroot venv
 	$(call build,build-aarch64,-DKEEL_TESTS=ON --toolchain tests/aarch64/toolchain.cmake)
-	ctest --test-dir build-aarch64 --output-on-failure --no-tests=error -j $(TEST_JOBS) --exclude-regex ^sim_
+	ctest --test-dir build-aarch64 --output-on-failure --no-tests=error -j $(TEST_JOBS) --tests-regex ^test_
 	TEST_BUILD=build-aarch64 $(BIN)/pytest -n $(TEST_JOBS) tests/aarch64/jobs.py
 
 build-aarch64/sysroot: scripts/aarch64-sysroot
