@@ -8,7 +8,6 @@
 
 #include "base/clock.h"
 #include "base/util.h"
-#include "board/bell.h"
 
 /* A dead peer refuses for ever, and every try is a new attempt to connect. */
 #define LONGEST_PAUSE (20 * KEEL_MS)
@@ -280,13 +279,6 @@ int64_t keel_net_next_retry(const struct keel_net *net)
 bool keel_net_has_failed(const struct keel_net *net)
 {
     return net->end.failed;
-}
-
-void keel_net_starve(struct keel_net *net)
-{
-    net->end.starved = true;
-    keel_bell_fence();
-    keel_bell_ring(net->bell);
 }
 
 bool keel_net_has_starved(const struct keel_net *net)

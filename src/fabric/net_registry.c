@@ -8,6 +8,7 @@
 #include <sys/random.h>
 
 #include "base/util.h"
+#include "board/bell.h"
 
 /* Random, so that a key of another epoch or job opens nothing. */
 static int draw_key(const struct fi_domain_attr *domain, uint64_t *key)
@@ -40,6 +41,13 @@ int keel_endpoint_register(struct keel_net *net, void *memory, size_t size, uint
     }
     *region_out = region;
     return 0;
+}
+
+void keel_net_starve(struct keel_net *net)
+{
+    net->end.starved = true;
+    keel_bell_fence();
+    keel_bell_ring(net->bell);
 }
 
 struct keel_peer *keel_endpoint_peer(struct keel_net *net, int index)
