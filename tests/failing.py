@@ -187,7 +187,8 @@ class Trial:
             Path(event["path"]) for event in events if event["event"] == "checkpoint"
         }
         assert SAVED not in statuses or announced or self.scene.earlier, "the status is 75 with no checkpoint"
-        if statuses == {1} and self.scene.strike and not self.victim.lasting:
+        may_have_left_loop = f"step {STEPS - 1}\n" in said
+        if statuses == {1} and self.scene.strike and not (self.victim.lasting or may_have_left_loop):
             assert announced or re.search("cannot write a checkpoint|no checkpoint is written", said), (
                 "nothing is saved"
             )
