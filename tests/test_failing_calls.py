@@ -143,6 +143,10 @@ def test_no_memory_for_the_settings_is_no_bad_usage(stage):
     assert trial.outcome() == "status 1"
 
 
+def test_openssl_without_memory_does_not_crash(stage):
+    assert_clean([stage.run(SCENES["nodes_start"][0], Victim("agent", OPENSSL, node=1), 1)])
+
+
 @pytest.mark.parametrize("lasting", [False, True])
 def test_an_agent_out_of_memory_says_so_and_saves_if_it_can(stage, lasting):
     trial = stage.run(SCENES["replace"][0], Victim("agent", JANSSON, lasting=lasting), 1)

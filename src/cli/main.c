@@ -1,6 +1,7 @@
 #include <event2/event.h>
 #include <jansson.h>
 #include <keel/keel.h>
+#include <openssl/crypto.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -72,12 +73,29 @@ static void *allocate(size_t size)
     return keel_reallocate(NULL, size);
 }
 
-int main(int argc, char **argv)
+static void *reallocate_for_openssl(void *memory, size_t size, const char *file, int line)
 {
-    /* Jansson reports a want of memory as bad input, and libevent as a timer or a message that never comes.
-     */
+    (void)file, (void)line;
+    return keel_reallocate(memory, size);
+}
+
+static void *allocate_for_openssl(size_t size, const char *file, int line)
+{
+    return reallocate_for_openssl(NULL, size, file, line);
+}
+
+/* Without memory, Jansson reports bad input, libevent loses a timer or a message, and OpenSSL crashes or
+ * blames the peer. */
+static void lend_allocator(void)
+{
     json_set_alloc_funcs(allocate, free);
     event_set_mem_functions(allocate, keel_reallocate, free);
+    CRYPTO_set_mem_functions(allocate_for_openssl, reallocate_for_openssl, NULL);
+}
+
+int main(int argc, char **argv)
+{
+    lend_allocator();
     if (argc < 2) {
         print_usage(stderr);
         return KEEL_CLI_BAD_USAGE;

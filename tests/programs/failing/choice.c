@@ -14,7 +14,7 @@
 #include <unistd.h>
 #include <unwind.h>
 
-enum { MOST_MODULES = 64, MOST_FRAMES = 32, MOST_STACKS = 8192 };
+enum { MOST_MODULES = 64, TELLING_FRAMES = 4, MOST_FRAMES = 32, MOST_STACKS = 8192 };
 
 enum author { STRANGER, GO_BETWEEN, KEEL, LIBRARY, JANSSON, OPENSSL, PYTHON };
 
@@ -111,7 +111,7 @@ struct stack {
     uint64_t digest; /* of the frames that are Keel's */
 };
 
-/* Jansson allocates through a function of Keel's, so the second frame has a say. */
+/* Jansson and OpenSSL allocate through functions of Keel's, so the frames behind those have a say. */
 static _Unwind_Reason_Code study_frame(struct _Unwind_Context *frame, void *context)
 {
     struct stack *stack = context;
@@ -119,11 +119,12 @@ static _Unwind_Reason_Code study_frame(struct _Unwind_Context *frame, void *cont
     enum author author = module ? module->author : STRANGER;
     if (author == GO_BETWEEN)
         return _URC_NO_REASON;
-    if (++stack->frames == 1 || (stack->frames == 2 && author == JANSSON))
+    if (++stack->frames == 1 || (stack->frames <= TELLING_FRAMES && (author == JANSSON || author == OPENSSL)))
         stack->author = author;
     if (author == KEEL || author == PYTHON)
         stack->digest = (stack->digest ^ (_Unwind_GetIP(frame) - module->base)) * 1099511628211U;
-    bool enough = stack->author == STRANGER || stack->frames >= (skips_repeats ? MOST_FRAMES : 2);
+    bool enough =
+        stack->author == STRANGER || stack->frames >= (skips_repeats ? MOST_FRAMES : TELLING_FRAMES);
     return enough ? _URC_END_OF_STACK : _URC_NO_REASON;
 }
 
