@@ -1,12 +1,14 @@
 """What a seed stands for: a job, and the mishaps that befall it. The machine's timing is all that varies."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from chaos_mishaps import MISHAPS, NODE_TIMEOUT
 from harness import PROGRAMS, SCRIPTS
 
 FOREVER = 10**9
+# PyTorch's sums depend on its threads, of which a rank that is alone on its node would get more.
+ENV = {"OMP_NUM_THREADS": 1, "SAME_SEED": 1}
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,6 @@ class Workload:
     """Each working node's ranks. Two ranks would hide a sum in another order."""
     stuck_after: int
     rounds: int
-    env: dict = field(default_factory=dict)
 
 
 # A start costs PyTorch seconds, so its jobs take more rounds each.
@@ -33,7 +34,6 @@ WORKLOADS = {
         ([3], [2, 1], [1, 1, 1], [1, 1, 1], [1, 2, 1]),
         stuck_after=20,
         rounds=8,
-        env={"SAME_SEED": 1},
     ),
     "fsdp2": Workload(
         (SCRIPTS / "features.py", "fsdp,hybrid"),

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from chaos_mishaps import MISHAPS, NODE_TIMEOUT
-from chaos_plan import FOREVER
+from chaos_plan import ENV, FOREVER
 from cluster import Cluster
-from harness import Job, Tail, is_alive, wait_until
+from harness import Job, Tail, children, is_alive, wait_until
 from hosts import Network
 from results import results
 from saving import SAVED
@@ -41,19 +41,25 @@ class Starvation:
     """The kernel's count of how long processes have waited for a processor."""
 
     def __init__(self):
-        self._samples, self._sampled_at = {}, 0
+        self._samples, self._children = {}, []
+        self._sampled_at = self._listed_at = 0
 
-    def sample(self, pids):
-        if time.time() - self._sampled_at < 0.2:
+    def sample(self, agents):
+        if time.time() - self._sampled_at < 0.25:
             return
         self._sampled_at = time.time()
-        for pid in pids:
+        # Finding them takes a look at every process.
+        if self._sampled_at - self._listed_at > 5:
+            self._children, self._listed_at = children(*agents), self._sampled_at
+        for pid in agents + self._children:
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):
                 waited = int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
                 self._samples.setdefault(pid, [(0, 0)]).append((time.time(), waited))
 
     def explains(self, pid, when, seconds):
-        """Whether the process waited for half of the seconds before `when`."""
+        """Whether the process, or any for None, waited for half of the seconds before `when`."""
+        if pid is None:
+            return any(self.explains(pid, when, seconds) for pid in self._samples)
         samples = self._samples.get(pid, [(0, 0)])
         before = max(waited for at, waited in samples if at <= when - seconds)
         after = min((waited for at, waited in samples if at >= when + 0.2), default=samples[-1][1])
@@ -69,7 +75,7 @@ class Run(contextlib.ExitStack):
         self.tally, self.diary, self.delayed = Counter(), [], set()
         self._harm, self._earlier = Harm(), Harm()
         self._step, self._resumes_from = -1, None
-        self._events, self._pids, self._tails = [], {}, {}
+        self._events, self._agents, self._tails = [], {}, {}
         self._starvation = Starvation()
         # The newest snapshot may have no copy yet.
         self._most_repeated = 2 * plan.snapshot_every
@@ -129,7 +135,7 @@ class Run(contextlib.ExitStack):
         flags += ["--ofi-provider", plan.provider]
         flags += ["--checkpoint-every", plan.checkpoint_every] * bool(plan.checkpoint_every)
         network = self.enter_context(Network(self.folder, len(plan.ranks)))
-        options = {"spares": plan.spares, "network": network, "env": plan.workload.env}
+        options = {"spares": plan.spares, "network": network, "env": ENV}
         command = *flags, *plan.workload.command, FOREVER
         self.job = self.enter_context(Cluster(self.folder / "job", plan.ranks, *command, **options))
         for node in range(len(plan.ranks)):
@@ -140,20 +146,18 @@ class Run(contextlib.ExitStack):
 
     def _look(self):
         for node in self.job.nodes():
-            self._pids["node", node] = self.job[node].process.pid
+            self._agents[node] = self.job[node].process.pid
         for agent in self.job.agents:
             for line in self._new_lines(agent.folder / "stdout"):
                 if line.startswith(b"step "):
                     self._step = max(self._step, int(line.split()[1]))
             for event in map(json.loads, self._new_lines(agent.folder / "events.jsonl")):
-                if event["event"] == "started":
-                    self._pids["rank", event["rank"]] = event["pid"]
                 if event["event"] == "fault":
                     assert event["kind"] not in OWN_MAKING, (
                         f"nothing was done to cause this: {event['message']}"
                     )
-                self._events.append((event, dict(self._pids)))
-        self._starvation.sample(self._pids.values())
+                self._events.append((event, dict(self._agents)))
+        self._starvation.sample(list(self._agents.values()))
 
     def _play_round(self, blows):
         """The pauses only choose the instants."""
@@ -251,9 +255,11 @@ class Run(contextlib.ExitStack):
 
     def _judge_events(self):
         events, self._events = self._events, []
-        for event, pids in events:
-            if event["event"] == "fault":
-                self._judge_fault(event, pids)
+        told = set()
+        for event, agents in events:
+            if event["event"] == "fault" and event["message"] not in told:
+                told.add(event["message"])
+                self._judge_fault(event, agents)
         losses = set()
         for event, _ in events:
             if event["event"] == "recovered":
@@ -268,7 +274,7 @@ class Run(contextlib.ExitStack):
         self.tally["outcome", "recovered"] += len(told)
         self.tally["outcome", "of these, after the loss of every copy"] += len(losses)
 
-    def _judge_fault(self, fault, pids):
+    def _judge_fault(self, fault, agents):
         """A fault may be found only after its round. One without a cause needs the kernel's word for it."""
         kind, message = fault["kind"], fault["message"]
         nodes, harmed = self._harm.nodes | self._earlier.nodes, self._harm.pids | self._earlier.pids
@@ -279,13 +285,13 @@ class Run(contextlib.ExitStack):
         elif kind == "node" and (lost := re.match(r"node (\d+) on .* is lost", message)):
             # Of two nodes that lose touch, either may go.
             if int(lost[1]) not in nodes and not (nodes and (self.plan.workers == 2 or len(nodes) > 1)):
-                self._excuse(fault, [pids["node", int(lost[1])]], NODE_TIMEOUT)
+                self._excuse(fault, agents[int(lost[1])])
             self._harm.nodes.add(int(lost[1]))
         elif not self._harm.blows + self._earlier.blows:
-            self._excuse(fault, pids.values(), NODE_TIMEOUT)
+            self._excuse(fault, None)
 
-    def _excuse(self, fault, pids, seconds):
-        starved = any(self._starvation.explains(pid, fault["time"], seconds) for pid in pids)
+    def _excuse(self, fault, pid):
+        starved = self._starvation.explains(pid, fault["time"], NODE_TIMEOUT)
         assert starved, f"it was neither harmed nor starved: {fault['message']}"
         self.tally["outcome", "faults of a process that the machine had starved"] += 1
 
@@ -295,7 +301,7 @@ class Run(contextlib.ExitStack):
         assert {int(rank) for rank, *_ in ends} == set(range(self.plan.world)), "not all ranks have finished"
         for steps in {steps for *_, steps in ends}:
             command = "-n", self.plan.world, *self.plan.workload.command, steps
-            with contextlib.closing(Job(self.folder / f"unbroken-{steps}", command)) as unbroken:
+            with contextlib.closing(Job(self.folder / f"unbroken-{steps}", command, ENV)) as unbroken:
                 wanted = results(unbroken.finish(), self.plan.world)
             for rank, line, its_steps in ends:
                 assert its_steps != steps or line == wanted[int(rank)], f"rank {rank} has other bytes: {line}"
