@@ -50,6 +50,9 @@ static void watch(struct keel_cluster *c, struct keel_neighbour *neighbour)
     bool is_leader = seat->member == c->leader.member;
     if (!c->controller)
         keel_pulse_expect(&c->leader_pulse, is_leader ? neighbour->pulse.silence : 0);
+    /* The controller's invitations have ended too, and a node 0 that is back would found another job. */
+    if (is_leader && keel_self(c)->node != 0)
+        keel_invite(c, &(struct keel_seat){0});
     if (!is_leader)
         keel_post(c, &c->leader,
                   (struct keel_packet){
