@@ -61,6 +61,12 @@ BUGS = {
         "return 3 * count->votes >= count->members;",
         "another view|other news|in a minority|second member",
     ),
+    "let a minority train on": (
+        "src/control/watching.c",
+        "c->adrift = true;",
+        "",
+        "in a minority",
+    ),
     "let both halves lead": (
         "src/control/scene.c",
         "2 * count->votes + count->has_lowest > count->members",

@@ -123,8 +123,9 @@ static void check_loss(struct sim *sim, struct machine *machine, const struct ke
 static bool is_any_place_troubled(struct sim *sim, const struct job *job)
 {
     for (int place = 0; place < job_scene(job).roster->places; place++) {
-        const struct agent *agent = job_agent(sim, keel_scene_holder(job_scene(job), place));
-        if (agent && agent->troubled)
+        const struct keel_seat *holder = keel_scene_holder(job_scene(job), place);
+        const struct agent *agent = job_agent(sim, holder);
+        if (holder && (!agent || agent->troubled))
             return true;
     }
     return false;

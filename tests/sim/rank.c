@@ -177,8 +177,6 @@ static void pass_barrier(struct sim *sim, struct machine *machine, struct rank *
 static void pass_vote(struct sim *sim, struct machine *machine, struct rank *rank)
 {
     struct process *process = &rank->process;
-    if (process->stepped)
-        check_step(sim, machine);
     if (process->stepped && !process->settled && process->next >= process->resume_frontier) {
         report(sim, machine, rank, (struct keel_event){.type = KEEL_EV_STEP_DONE, .step = process->next - 1});
         process->settled = true;
@@ -209,6 +207,10 @@ static void pass(struct sim *sim, struct machine *machine, struct rank *rank, st
     } else if (process->phase == RANK_AT_BARRIER) {
         pass_barrier(sim, machine, rank);
     } else if (process->phase == RANK_VOTING) {
+        /* A packet from before a partition can release a held rank, which may then find a vote that others
+         * passed long ago. That step is not the minority's. */
+        if (first && process->stepped)
+            check_step(sim, machine);
         process->halt = meeting->halt;
         pass_vote(sim, machine, rank);
     } else {
