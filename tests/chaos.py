@@ -6,6 +6,7 @@ Exits with 1 if a seed fails, and with 77 if the machine lacks what it takes.
 import argparse
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -21,15 +22,18 @@ from hosts import Unavailable, find_program
 UNAVAILABLE = 77
 
 
-def enter_mount_namespace():
-    """The jobs' disks then go with this process, however it ends."""
-    if os.environ.pop("TEST_OWN_MOUNTS", None):
+def enter_namespaces():
+    """The jobs' processes and disks then go with this process, however it ends."""
+    if os.environ.pop("TEST_OWN_NAMESPACES", None):
+        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+            signal.signal(number, lambda number, _: os._exit(128 + number))
         return
-    unshare = [find_program("unshare"), "--mount", *["--map-root-user"] * (os.geteuid() != 0)]
+    unshare = [find_program("unshare"), "--pid", "--kill-child", "--mount-proc"]
+    unshare += ["--map-root-user"] * (os.geteuid() != 0)
     trial = subprocess.run([*unshare, "true"], capture_output=True, text=True)
     if trial.returncode != 0:
-        raise Unavailable(f"cannot make a mount namespace: {trial.stderr.strip()}")
-    os.execve(unshare[0], [*unshare, sys.executable, *sys.argv], os.environ | {"TEST_OWN_MOUNTS": "1"})
+        raise Unavailable(f"cannot make mount and process namespaces: {trial.stderr.strip()}")
+    os.execve(unshare[0], [*unshare, sys.executable, *sys.argv], os.environ | {"TEST_OWN_NAMESPACES": "1"})
 
 
 def play(plan):
@@ -68,7 +72,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="runs side by side")
     args = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
-    enter_mount_namespace()
+    enter_namespaces()
     seeds = range(args.seed, args.seed + args.seeds)
     plans = [Plan(name, seed, args.rounds) for name in args.workloads for seed in seeds]
     tallies = {name: Counter() for name in args.workloads}
