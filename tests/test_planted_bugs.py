@@ -105,6 +105,15 @@ def build_with(folder, path, text):
     return folder / "keel-sim"
 
 
+def first_breach(promise, *command):
+    """What the simulator says of it, and the command that replays it."""
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as sweep:
+        broken = next((line for line in sweep.stdout if re.search(promise, line)), None)
+        replay = next(sweep.stdout, "").removeprefix("replay with: ").split()
+        sweep.kill()
+    return broken and (broken, replay)
+
+
 def test_a_copy_without_a_bug_keeps_every_promise(tmp_path):
     path = "src/control/scene.c"
     subprocess.run([build_with(tmp_path, path, (ROOT / path).read_text()), "--seeds", "1000"], check=True)
@@ -116,11 +125,11 @@ def test_a_planted_bug_is_caught(tmp_path, name):
     text = (ROOT / path).read_text()
     assert text.count(sound) == 1, f"{path} has changed: plant this bug anew"
     simulator = build_with(tmp_path, path, text.replace(sound, planted))
-    with subprocess.Popen([simulator, "--seeds", str(SEEDS)], stdout=subprocess.PIPE, text=True) as sweep:
-        broken = next((line for line in sweep.stdout if re.search(promise, line)), None)
-        replay = next(sweep.stdout, "")
-        sweep.kill()
-    assert broken, f"none of {SEEDS} seeds has broken the promise"
-    again = subprocess.run(replay.removeprefix("replay with: ").split(), capture_output=True, text=True)
+    found = first_breach(promise, simulator, "--scenarios") or first_breach(
+        promise, simulator, "--seeds", SEEDS
+    )
+    assert found, f"no scenario and none of {SEEDS} seeds has broken the promise"
+    broken, replay = found
+    again = subprocess.run(replay, capture_output=True, text=True)
     assert again.returncode == 1 and broken in again.stdout
-    print(f"{name}: seed {again.args[2]}: {broken.strip()}")
+    print(f"{name}:", *replay[1:-1], broken.strip())
