@@ -134,7 +134,9 @@ def test_stuck_detection_and_exec_timeout(start):
 
 @pytest.mark.parametrize("nodes", [1, 3])
 def test_cluster_heartbeat_takes_each_root_to_every_rank(launch, nodes):
-    job, agent = launch(nodes, "cluster_heartbeat:on", FAULTY, 6, "1:step:2:kill", "3:step:4:abort")
+    # A rank that is between two steps gets no error. By the collective, the culprit has heard from another.
+    plan = "1:collective:2:kill", "3:collective:4:abort"
+    job, agent = launch(nodes, "cluster_heartbeat:on", FAULTY, 6, *plan)
     job.finish()
     assert faults(agent) == [("killed", [1]), ("killed", [3])]
     for fault in agent.events("fault"):
@@ -154,7 +156,7 @@ def test_the_error_that_ends_a_rank_names_the_root_and_no_fault_that_is_over(run
 
 
 def test_without_cluster_heartbeat_only_the_agents_know(launch):
-    job, agent = launch(3, "cluster_heartbeat:off", FAULTY, 4, "1:step:2:kill")
+    job, agent = launch(3, "cluster_heartbeat:off", FAULTY, 4, "1:collective:2:kill")
     assert results(job.finish(), RANKS) and faults(agent) == [("killed", [1])]
     assert "is interrupted: another rank failed" in job.stdout
     assert "SIGKILL" not in "".join(texts(job, "rank-*")) and not logged(job, "SIGKILL")

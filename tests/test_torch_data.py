@@ -99,7 +99,9 @@ def test_kills_around_the_ends_of_epochs_and_failures_in_workers(run, unbroken):
     assert results(job, RANKS) == unbroken and "got another" not in job.stderr
     assert faults(job).count(("exited", [0])) == 2 and len(faults(job)) == 8
     assert set(strategies(job)) == {"replace"}
-    assert "planned failure at sample 6" in job.stderr and "DataLoader worker (pid" in job.stderr
+    assert "planned failure at sample 6" in job.stderr
+    # A worker's death shows as a broken connection if its batch is being fetched just then.
+    assert "DataLoader worker (pid" in job.stderr or "in rebuild_storage_fd" in job.stderr
 
 
 @pytest.mark.soak
