@@ -10,6 +10,7 @@ import time
 import pytest
 from chaos import UNAVAILABLE
 from chaos_mishaps import couriers
+from chaos_plan import RXM_WITHOUT_READS
 from harness import PROGRAMS, ROOT
 from results import faults
 
@@ -47,7 +48,8 @@ def test_a_stopped_courier_is_replaced(cluster):
 @pytest.mark.parametrize("provider", ["net", "tcp;ofi_rxm"])
 def test_a_rank_outlives_a_peer_whose_message_it_has_half_received(cluster, provider):
     """The pauses only choose the instants, most of which fall within a message on so slow a link."""
-    job = cluster([1, 1], "--ofi-provider", provider, "--node-timeout", "30s", FAULTY, 10**9, namespaces=True)
+    flags = "--ofi-provider", provider, "--node-timeout", "30s"
+    job = cluster([1, 1], *flags, FAULTY, 10**9, namespaces=True, env=RXM_WITHOUT_READS)
     job.next_event("running")
     rng = random.Random(0)
     for _ in range(6):

@@ -30,9 +30,6 @@ static const char *const presets[][2] = {
     {"FI_TCP_STAGING_SBUF_SIZE", "0"},
     /* Its thread would compete with a caller that polls. */
     {"FI_NET_DISABLE_AUTO_PROGRESS", "1"},
-    /* Version 1.17 crashes if a TCP connection closes in the middle of a read, which long messages would use.
-     */
-    {"FI_OFI_RXM_USE_RNDV_WRITE", "1"},
     /* Every epoch pays for new buffers and new connections. */
     {"FI_OFI_RXM_MSG_RX_SIZE", "128"},
     {"FI_OFI_RXM_CM_PROGRESS_INTERVAL", "1000"},
