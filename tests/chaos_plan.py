@@ -7,10 +7,8 @@ from chaos_mishaps import MISHAPS, NODE_TIMEOUT
 from harness import PROGRAMS, SCRIPTS
 
 FOREVER = 10**9
-# As docs/reference/communication.md advises.
-RXM_WITHOUT_READS = {"FI_OFI_RXM_EAGER_LIMIT": 17825792, "FI_OFI_RXM_ENABLE_DYN_RBUF": 1}
 # PyTorch's sums depend on its threads, of which a rank that is alone on its node would get more.
-ENV = {"OMP_NUM_THREADS": 1, "SAME_SEED": 1} | RXM_WITHOUT_READS
+ENV = {"OMP_NUM_THREADS": 1, "SAME_SEED": 1}
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,12 @@ import json
 import re
 import subprocess
 import tempfile
+import typing
 from pathlib import Path
 
 from diagnosing import diagnose, keel, write
 from harness import BUILD, PROGRAMS, ROOT, Job, clean_environment
+from managing import Manager
 from promises import FROZEN, frozen
 
 HEADERS = sorted((ROOT / "include").rglob("*.h"))
@@ -76,6 +78,8 @@ def parameters(name, function):
     for place, p in enumerate(listed):
         where = "keyword" if p.kind >= p.KEYWORD_ONLY else f"argument {place}"
         yield f"{name}() {where}: {p.replace(annotation=p.empty)}"
+        if typing.get_origin(p.annotation) is typing.Literal:
+            yield from (f"{name}() {p.name} = {word}" for word in typing.get_args(p.annotation))
     needed = [p.name for p in listed if p.default is p.empty and str(p)[0] != "*"]
     yield f"{name}() needs: {' '.join(needed) or 'nothing'}"
 
@@ -130,6 +134,7 @@ def commands(_folder):
     yield from (f"keel config {flag}" for flag in re.findall(r"--[a-z-]+", usage))
     ignored = re.search(r"Keel does not need:(.*?)\n\n", rest, re.DOTALL)[1]
     yield from (f"keel run {flag}" for flag in re.findall(r"--[a-z-]+", ignored))
+    yield from (f"variable {name}" for name in in_source("base/settings.h", r'_VARIABLE "(\w+)"'))
     for name, setting in json.loads(says("config", "--json")).items():
         spellings = [*setting["flags"], *setting["variables"], *filter(None, [setting.get("key")])]
         yield from (f"setting {name}: {spelling}" for spelling in spellings)
@@ -153,8 +158,35 @@ def fields(name, value):
         yield name
 
 
+def in_source(path, pattern):
+    return re.findall(pattern, (ROOT / "src" / path).read_text(), re.DOTALL)
+
+
+def optional_status():
+    """Read from the sources, as no one job shows them all."""
+    yield from (f"status.ranks[].{key}" for key in in_source("status/ranks.c", r'\(rank, "(\w+)"'))
+    yield from (f"status.vacant[].{key}" for key in in_source("agent/status.c", r'"(\w+_rank)"'))
+    for word in in_source("status/ranks.c", r'\[KEEL_WAIT_\w+\] = "(\w+)"'):
+        yield f"status.ranks[].waits_for = {word}"
+    yield from (f"status.state = {word}" for word in in_source("agent/status.c", r'(?:return|[?:]) "(\w+)"'))
+
+
+def metrics(text):
+    """With their labels. The counts by health and by role name every value, also of `--json`."""
+    yield from re.findall(r"^# TYPE (.*)", text, re.MULTILINE)
+    for name, labels in re.findall(r"^(\w+){(.*)}", text, re.MULTILINE):
+        for label, value in re.findall(r'(\w+)="(.*?)"', labels):
+            if label in ("job_id", "rank"):
+                yield f"the metrics' label {label}"
+            else:
+                yield (
+                    f"{name}{{{label}={value}}}"
+                    if name in ("keel_ranks", "keel_nodes")
+                    else f"{name}{{{label}}}"
+                )
+
+
 def outputs(folder):
-    """Those fields that every job has."""
     yield from fields("config.SETTING", json.loads(says("config", "--json"))["pmix-timeout"])
     yield from fields("diagnose", diagnose(ROOT / "tests/captures/logs/torchrun-exception.log"))
     job = Job(folder / "frozen", ["-n", 1, PROGRAMS / "faulty", 4, "0:update:2:freeze"])
@@ -166,16 +198,57 @@ def outputs(folder):
             {key: status["ranks"][0][key] for key in ("rank", "health", "node", "pid", "step")}
         ]
         yield from fields("status", status)
-        yield from re.findall(r"^# TYPE (.*)", says(*asking, "--prometheus"), re.MULTILINE)
+        yield from optional_status()
+        yield from metrics(says(*asking, "--prometheus"))
     finally:
         job.close()
     job = Job(folder / "env", ["-n", 2, "--no-serve-mpi", "--no-watch-torch", "env"]).finish()
     given = set(re.findall(r"^(\w+)=", job.stdout, re.MULTILINE))
     ours = r"KEEL_JOB_ID|\w*RANK|\w*WORLD_SIZE|ROLE_NAME|MASTER_\w+|TORCHELASTIC_\w+"
     yield from (f"a rank's ${name}" for name in given if re.fullmatch(ours, name))
+    yield from (f"a hook's ${name}" for name in in_source("agent/hooks.c", r'"(KEEL_\w+)="'))
 
 
-PARTS = symbols, c, python, torch, commands, rules, outputs
+def protocol(folder):
+    """The requests that an agent takes, what it reads in them, and the fields of its answers."""
+    names = set(in_source("agent/inputs.c", r'{"(\w+)", keel_\w+_serve')) - {"config", "params"}  # private
+    yield from (f"request {name}" for name in names)
+    yield from (f"answer to events: {key}" for key in in_source("agent/manager.c", r'\(answer, "(\w+)"'))
+    write(folder, {"mpi.conf": []})
+    job = Job(folder / "job", ["-n", 2, "--mpi-conf", folder / "mpi.conf", PROGRAMS / "paced"])
+    try:
+        job.wait_event("running")
+        manager = Manager(job)
+        requests = {
+            "records": {},
+            "reconfigure": {},
+            "events": {"after": 0},
+            "attach": {},
+            "fault": {"ranks": [1], "kind": "link", "message": "a cable"},
+            "order": {"strategy": "retry", "node": 0, "incident": 0},
+            "dump": {},
+        }
+        for name, request in requests.items():
+            if name == "order":
+                request["incident"] = manager.await_event("offer")["incident"]
+                assert "a cable" in job.events("fault")[0]["message"]
+                yield "request fault: message"
+            if name == "dump":
+                job.wait_event("recovered")
+            for key in request.keys() - {"message"}:
+                refusal = manager.ask(name, **request | {key: None})["error"]
+                assert refusal.startswith(f'"{key}" must be ')
+                yield f"request {name}: {key}"
+                if choices := re.fullmatch(r".* be (?:one of )?(\w+(?:, \w+| or \w+)+)", refusal):
+                    yield from (f"request {name}: {key} = {word}" for word in re.split(", | or ", choices[1]))
+            answer = manager.ask(name, **request)
+            assert "error" not in answer, answer
+            yield from (f"answer to {name}: {key}" for key in answer)
+    finally:
+        job.close()
+
+
+PARTS = symbols, c, python, torch, commands, rules, outputs, protocol
 
 if __name__ == "__main__":
     for part in PARTS:

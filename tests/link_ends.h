@@ -166,8 +166,9 @@ static inline int set_up(void **state)
         return -1;
     setenv("HOME", scratch, 1);
     setenv("KEEL_TOKEN", TOKEN, 1);
-    return keel_log_open(&(struct keel_log_options){"logs", KEEL_INFO, KEEL_LOG_ONLY_ONE, false}, "test",
-                         &err);
+    return keel_log_open(
+        &(struct keel_log_options){.dir = "logs", .level = KEEL_INFO, .mode = KEEL_LOG_ONLY_ONE}, "test",
+        &err);
 }
 
 static inline int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk)

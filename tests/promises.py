@@ -12,7 +12,9 @@ def frozen(name):
 
 
 def check_event(event):
-    """The list has each event's fields, and the values that `kind` and `strategy` may have."""
+    """The list has each event's fields, and the values that `kind` and `strategy` may have.
+
+    `EVENT?` has the fields that only some such events have."""
     known = {name: words.split() for name, words in (line.split(":") for line in frozen("events"))}
     new = f"If this is new and to be kept for ever, add it to {FROZEN}/events.txt: {event}"
     assert event["event"] in known, new

@@ -145,6 +145,12 @@ def test_a_callback_that_always_fails_leads_to_a_checkpoint(start):
     assert job.wait_event("checkpoint")["step"] == 3 and faults(job)[1:] == [("exited", [2])] * 3
 
 
+def test_a_rank_that_outlives_a_mismatch_gets_its_last_callbacks(run):
+    job = run("-n", 3, CALLED, "1:step:barrier", "0:error:hang", status=1)
+    assert faults(job) == [("mismatch", [1])] and job.events("checkpoint")[0]["step"] == 3
+    assert {"save", "exit"} <= set(calls(job, 0))
+
+
 @pytest.mark.parametrize("stops", [0, 1])
 def test_a_dump_calls_save_rename_and_exit(run, stops):
     env = {"TTP_STOP_CLEAN_BEFORE_DUMP": stops}
@@ -178,6 +184,20 @@ def test_keels_own_save_waits_for_no_callback(run, unbroken, name, action):
     assert ("rename" in job.stdout) == has_saved and calls(job, 2)[-2:] == ["save", "exit"]
     resumed = run(*flags, CALLED, cwd=job.folder)
     assert results(resumed, 3) == unbroken and calls(resumed, 0) == ["repair", "rollback"]
+
+
+@pytest.mark.parametrize("plan", [["1:step:trouble"], ["0:step:kill", "1:step:allocate"]], ids="+".join)
+def test_no_call_lets_a_rank_exit_before_its_last_callbacks(run, plan):
+    job = run("-n", 2, "--on-fault", "dump", CALLED, *plan, status=75)
+    assert {"save", "exit"} <= set(calls(job, 1))
+
+
+def test_a_rank_past_the_loop_stays_for_the_dump_that_a_manager_chooses(start):
+    job = start("-n", 2, "--manager-task", "t", CALLED, "0:end:kill", "1:end:barrier")
+    manager = Manager(job)
+    manager.await_event("offer")
+    manager.order("dump")
+    assert calls(job.finish(75), 1)[-3:] == ["save", "rename", "exit"]
 
 
 def test_an_end_without_a_save_calls_exit_alone(run):

@@ -10,7 +10,6 @@ import time
 import pytest
 from chaos import UNAVAILABLE
 from chaos_mishaps import couriers
-from chaos_plan import RXM_WITHOUT_READS
 from harness import PROGRAMS, ROOT
 from results import faults
 
@@ -49,7 +48,7 @@ def test_a_stopped_courier_is_replaced(cluster):
 def test_a_rank_outlives_a_peer_whose_message_it_has_half_received(cluster, provider):
     """The pauses only choose the instants, most of which fall within a message on so slow a link."""
     flags = "--ofi-provider", provider, "--node-timeout", "30s"
-    job = cluster([1, 1], *flags, FAULTY, 10**9, namespaces=True, env=RXM_WITHOUT_READS)
+    job = cluster([1, 1], *flags, FAULTY, 10**9, namespaces=True)
     job.next_event("running")
     rng = random.Random(0)
     for _ in range(6):

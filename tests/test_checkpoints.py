@@ -165,6 +165,20 @@ def test_another_world_size_is_inexact_and_another_model_is_refused(start, here,
     assert "the same command" not in job.stderr and not job.events("checkpoint")
 
 
+def test_a_rank_that_outlives_a_mismatch_and_sigterm_does_not_hold_up_the_save(run):
+    rank = shell(f"trap '' TERM; {FAULTY} {STEPS} 1:collective:3:count; exec sleep 1000")
+    job = run("-n", RANKS, "--shutdown-timeout", 0, *rank, status=1)
+    assert faults(job) == [("mismatch", [1])] and last_checkpoint(job)["step"] == 3
+
+
+def test_a_rank_that_hangs_in_the_first_snapshot_does_not_hold_up_the_end(start):
+    rank = shell(f"trap '' TERM; exec {FAULTY} {STEPS} 0:loop:0:snag")
+    job = start("--shutdown-timeout", 0, "--checkpoint-timeout", "300ms", *rank)
+    job.wait_output("snagged")
+    job.process.send_signal(signal.SIGTERM)
+    assert not job.finish(1).events("checkpoint")
+
+
 def test_a_checkpoint_is_not_taken_for_a_directory_of_them_nor_the_other_way_round(here, tmp_path, unbroken):
     (tmp_path / "saved").mkdir()
     (tmp_path / "saved" / "manifest.json").write_text('{"of": "the user"}')
@@ -228,6 +242,20 @@ def test_checkpoints_by_time_and_without_room_for_a_copy(start, here, tmp_path):
     )
 
 
+@pytest.mark.parametrize("flags", [(), IN_DIR], ids=["in-place", "in-the-log-directory"])
+def test_a_last_save_that_fails_is_tried_once_more(here, tmp_path, unbroken, flags):
+    """The same command would not find it outside its --checkpoint-dir, so a requeue would lose steps."""
+    (tmp_path / "full-once").touch()
+    job = here(*DUMP, *flags, FAULTY, STEPS, "1:update:5:kill", status=1 if flags else SAVED, env=BAD_DISK)
+    saved = last_checkpoint(job)
+    folder = tmp_path / "logs" / saved["job"] / "checkpoints"
+    assert f"No space left on device; trying once more, in {folder}\n" in job.stderr
+    assert Path(saved["path"]).parent == folder and not list(tmp_path.rglob(".draft*"))
+    changes = shlex.split(re.search("run the same command again with (.*)", job.stderr)[1])
+    resumed = here(*DUMP, *flags, *changes, FAULTY, STEPS)
+    assert loaded(resumed) == [5] and results(resumed, RANKS) == unbroken
+
+
 @pytest.mark.parametrize("patience", ["100ms", "never"])
 def test_a_save_that_hangs_ends_by_its_timeout_or_by_ctrl_c(start, tmp_path, patience):
     (tmp_path / f"hold-{shard(0)}").touch()
@@ -238,6 +266,7 @@ def test_a_save_that_hangs_ends_by_its_timeout_or_by_ctrl_c(start, tmp_path, pat
         job.process.send_signal(signal.SIGINT)
     why = "it was interrupted" if patience == "never" else "no progress for the --checkpoint-timeout"
     assert why in job.finish(1).stderr and not job.events("checkpoint")
+    assert job.stderr.count("trying once more") == (patience != "never")
 
 
 @pytest.mark.torch

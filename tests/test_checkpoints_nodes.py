@@ -1,11 +1,13 @@
 """Dumps on several nodes, some of which are lost. Each checkpoint must give the bytes of an unbroken run."""
 
 import os
+import shutil
 import signal
 
 import pytest
-from harness import is_alive, wait_until
+from harness import PROGRAMS, is_alive, wait_until
 from launcher import ENDLESS
+from managing import ctl
 from results import results
 from saving import (
     BAD_DISK,
@@ -27,11 +29,11 @@ DUMP = "--on-fault", "dump"
 def assert_resumes(run):
     """On one node, and in a directory in which another seed is drawn."""
 
-    def resume_and_compare(job):
+    def resume_and_compare(job, *flags):
         events = [last_checkpoint(job[node]) for node in job.nodes()]
         assert len({event["path"] for event in events}) == 1, job.report()
         command = "-n", job.world, *IN_DIR, FAULTY, events[0]["step"] + 2
-        resumed = run(*command, cwd=job.folder)
+        resumed = run(*flags, *command, cwd=job.folder)
         assert loaded(resumed) == [events[0]["step"]]
         assert results(resumed, job.world) == results(run(*command), job.world)
 
@@ -52,6 +54,53 @@ def test_the_second_of_two_nodes_saves_alone(cluster, assert_resumes):
     job.next_event("running")
     job.kill(0)
     assert_resumes(job.finish(SAVED))
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        pytest.param(None, id="none"),
+        pytest.param(shutil.rmtree, id="removed"),
+        pytest.param(
+            lambda path: (path / "manifest.json").unlink(), id="no-manifest", marks=pytest.mark.soak
+        ),
+    ],
+)
+def test_a_node_alone_writes_its_last_checkpoint_again_only_if_that_is_gone(cluster, assert_resumes, harm):
+    flags = *IN_DIR, "--checkpoint-every", "50ms", "--replace-timeout", 0
+    job = cluster([1, 1], *flags, FAULTY, ENDLESS, env=BAD_DISK)
+    job.next_event("running")
+    ctl(job[0], "pause")
+    step = job.next_event("paused")["step"]
+    job.wait_for(lambda: step in [event["step"] for event in job[1].events("checkpoint")], "its checkpoint")
+    if harm:
+        harm(checkpoints(job.folder)[-1])
+    (job.folder / "synced").unlink()
+    job.kill(0)
+    assert last_checkpoint(job.finish(SAVED)[1])["step"] == step
+    assert sorted(synced(job.folder)) == (["manifest.json", shard(0), shard(1)] if harm else [])
+    assert_resumes(job)
+
+
+def test_the_save_callback_is_told_the_step_that_a_node_has_saved_alone(cluster):
+    job = cluster([1, 1], "--replace-timeout", 0, PROGRAMS / "called", "0:step:hang")
+    job.wait_output("waits")
+    job.kill(0)
+    step = last_checkpoint(job.finish(SAVED)[1])["step"]
+    assert f"1 save {step}\n" in job.stdout
+
+
+@pytest.mark.parametrize(("ranks", "lost"), [([1, 2, 1], 1), ([2, 1], 0)], ids=["a-majority", "alone"])
+def test_a_job_whose_directory_fails_is_saved_under_the_log_directory(cluster, assert_resumes, ranks, lost):
+    job = cluster(ranks, *IN_DIR, "--log-dir", "logs", "--replace-timeout", 0, FAULTY, ENDLESS)
+    job.next_event("running")
+    (job.folder / "saved").rename(job.folder / "gone")
+    (job.folder / "saved").touch()
+    job.kill(lost)
+    path = last_checkpoint(job.finish(1)[job.nodes()[0]])["path"]
+    assert f"run the same command again with --resume {path}\n" in job.stderr
+    (job.folder / "saved").unlink()
+    assert_resumes(job, "--resume", path)
 
 
 @pytest.mark.soak

@@ -206,7 +206,7 @@ def test_beside_mpi_under_keel_run(on, mpi, ranks, mode):
 
 @pytest.mark.soak
 def test_a_rank_that_stays_out_of_a_job_of_several_nodes_is_explained(on):
-    job = on([1, 2], PROGRAMS / "comex_mpich", "comm", env=MPI_ENV)
+    job = on([2, 1], PROGRAMS / "comex_mpich", "comm", env=MPI_ENV)
     job[1].wait_for(lambda: "every rank of the job must call it" in job[1].stderr, "warning")
 
 

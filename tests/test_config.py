@@ -46,7 +46,7 @@ def test_defaults():
         "warm-spare": True,
         "log-dir": "logs",
         "log-level": "INFO",
-        "log-mode": "PER_PROC",
+        "log-mode": "auto",
         "log-stdout": False,
     }
     assert {name: found[name]["value"] for name in expected} == expected
@@ -106,6 +106,7 @@ def test_ranks_by_processor():
         ("TTP_LOG_LEVEL", ' "debug"\r\n', "log-level", "DEBUG"),
         ("TTP_LOG_MODE", "only_one", "log-mode", "ONLY_ONE"),
         ("TTP_LOG_MODE", "anything", "log-mode", "PER_PROC"),
+        ("TTP_LOG_PATH", "there", "log-mode", "PER_PROC"),
         ("TTP_LOG_STDOUT", "1\r", "log-stdout", True),
         ("TTP_LOG_PATH", "'My Logs/Día' ", "log-dir", "My Logs/Día"),
         ("TTP_LOG_PATH", "caf\udce9", "log-dir", "caf?"),
@@ -145,7 +146,7 @@ def test_values_as_people_write_them(variable, text, name, value):
         ("MASTER_ADDR", "node:29500", "host name"),
         ("TTP_LOG_LEVEL", "LOUD", "DEBUG, INFO, WARNING or ERROR"),
         ("TTP_LOG_STDOUT", "2", "0 or 1"),
-        ("KEEL_LOG_MODE", "anything", "PER_PROC or ONLY_ONE"),
+        ("KEEL_LOG_MODE", "anything", "PER_PROC, ONLY_ONE or auto"),
         ("-n", "0", "1 to 1024"),
         ("-n", "-1", "1 to 1024"),
         ("-n", "18446744073709551620", "1 to 1024"),

@@ -193,7 +193,7 @@ def test_a_node_on_the_wrong_interface_is_named_alone(cluster, astray):
 
 
 def test_flags_of_status_that_clash_are_refused_before_a_job_is_sought():
-    assert "--prometheus does not go with --json" in refusal("status", "--job=none", "--json", "--prometheus")
+    assert "--prometheus does not go with --json" in refusal("status", "--job=none", "--JSON", "--prometheus")
 
 
 def test_a_node_with_another_mismatch_check_is_refused(cluster):

@@ -156,3 +156,20 @@ def test_the_terminals_text_alone(run):
     ending = [line for line in job.stderr.splitlines() if "(pid " not in line]
     held_up = "keel: rank 1 (pid 9) on n1 has kept 1 rank waiting for 60.0 s"
     assert verdict(write(job.folder / "kept", {"out": [held_up, *ending]})) == ("collective-timeout", [1])
+
+
+@pytest.mark.parametrize("frames", [100, 2000])
+def test_a_fault_with_deep_stacks_is_not_lost(tmp_path, frames):
+    stack = {"c": ['a"b\\, [{' * 10] * frames, "python": [f"forward ({'folder/' * 14}module.py:1)"] * frames}
+    fault = event("fault", 60, kind="stuck", ranks=[1], hosts=["alder"], message="stuck", stacks={"1": stack})
+    judged, found = judge(tmp_path, [[*started(0, 0), fault, FAILED]])
+    assert judged == ("collective-timeout", [1], ["alder"])
+    assert found["evidence"][0]["text"] == "stuck"
+
+
+def test_a_fault_with_too_many_ranks_for_a_line_keeps_the_first(tmp_path):
+    fault = event("fault", 60, kind="node", ranks=list(range(2, 5000)), hosts=["birch"], message="lost")
+    last = event("started", 0, rank=9999, pid=1, host="cedar")
+    (name, ranks, _), _ = judge(tmp_path, [[*started(0, 0), last, fault, FAILED]])
+    assert name == "host-hardware"
+    assert len(ranks) > 2000 and ranks == list(range(2, 2 + len(ranks)))

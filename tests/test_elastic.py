@@ -5,6 +5,7 @@ import re
 import signal
 
 import pytest
+from chaos_mishaps import couriers
 from harness import PROGRAMS
 from launcher import ENDLESS
 from managing import Manager, ctl
@@ -56,6 +57,15 @@ def test_a_job_shrinks_and_grows_back_unasked(cluster, run, lost):
     expect_size(job, "downgrade", 4 - job.ranks[lost])
     job.start_again(lost)
     assert_as_if_resumed(job, run, expect_size(job, "upgrade", 4), 4)
+
+
+def test_a_courier_that_is_stopped_in_a_resize_does_not_hold_it_up(cluster):
+    """If the stop comes too late, ranks run and the courier is replaced, for which --stuck-after is short."""
+    job = begin(cluster, [1, 1, 1], *ELASTIC, "--stuck-after", "5s")
+    old = set(couriers(job))
+    job.kill(2)
+    os.kill(min(job.wait_for(lambda: set(couriers(job)) - old, "a new courier")), signal.SIGSTOP)
+    job.next_event("recovered")
 
 
 @pytest.mark.heavy
@@ -118,6 +128,23 @@ def test_a_downgrade_writes_again_a_checkpoint_that_has_been_damaged_since(clust
 
 
 @pytest.mark.soak
+def test_a_controller_that_took_over_a_smaller_job_names_stragglers_of_the_whole(cluster):
+    job = cluster([4, 1, 2, 1], *ELASTIC, PROGRAMS / "paced")
+    job.next_event("running")
+    for node in 0, 1:
+        job.kill(node)
+        job.next_event("recovered", strategy="downgrade")
+    (job.folder / "slow-1").touch()
+    job.next_event("suspect", kind="slow", ranks=[1])
+    (job.folder / "slow-1").rename(job.folder / "slow-6")
+    job.start_again(0)
+    job.next_event("recovered", [2], strategy="upgrade")
+    job.next_event("suspect", [2], kind="slow", ranks=[6])
+    (job.folder / "enough").touch()
+    job.finish()
+
+
+@pytest.mark.soak
 def test_state_of_only_some_ranks_is_saved_and_not_downgraded(cluster):
     job = cluster([2, 1, 1], *ELASTIC, PROGRAMS / "sharded", ENDLESS)
     job.next_event("running")
@@ -146,3 +173,28 @@ def test_a_migration_that_cannot_be_saved_is_called_off(cluster):
     assert (recovered["strategy"], recovered["exact"], recovered["steps_repeated"]) == ("restart", True, 0)
     (job.folder / "enough").touch()
     assert len(ends(job.finish()[0])) == 3
+
+
+@pytest.mark.heavy
+def test_an_agent_that_ends_as_the_job_shrinks_leaves_its_old_place_alone(cluster):
+    """Its own ranks and those that it has copies of lie beyond the end of the new world."""
+    flags = *IN_DIR, "--min-nodes", 2, "--node-timeout", "10s"
+    job = begin(cluster, [1, 1, 4, 1], *flags, env=BAD_DISK | {"MINDX_TASK_ID": "1"})
+    (hold := job.folder / "hold-manifest.json").touch()
+    job.kill(2)
+    job.next_event("offer")
+    ctl(job[0], "downgrade", "--no-wait")
+    job.wait_for(lambda: "manifest.json" in synced(job.folder), "a save")
+    job.freeze(3)
+    job[3].process.terminate()
+    hold.unlink()
+    step = job.next_event("checkpoint")["step"]
+    job.next_event("resized")
+    Manager(job[0]).ask("config")  # By its answer, the controller has sent the view to all.
+    job.freeze(0), job.freeze(1)
+    job.thaw(3)
+    job.next_event("resized")
+    status = Manager(job[3]).ask("status")
+    assert (status["state"], [rank["health"] for rank in status["ranks"]]) == ("ending", ["unheard"] * 3)
+    job.kill(0, 1)
+    assert f"to resume at step {step}," in job.finish(SAVED)[3].stderr

@@ -4,10 +4,11 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
-from harness import is_alive, state, wait_until
+from harness import DEADLINE, is_alive, state, wait_until
 from launcher import (
     ENDLESS,
     PYTHON,
@@ -82,6 +83,14 @@ def test_a_second_ctrl_c_kills_at_once(idling):
     assert "killing the ranks" in messages(job.finish(1))[-1]
 
 
+def test_ctrl_c_ends_the_wait_for_a_fault_hook(start):
+    job = start("--hook-timeout", "1h", "--on-fault-exec", "echo draining; sleep 1000", "false")
+    job.wait_output("draining")
+    with leaving_nothing(job, at_least=1):
+        job.process.send_signal(signal.SIGINT)
+        job.finish(1)
+
+
 def test_a_stopped_rank_is_woken_to_take_the_signal(idling):
     job = idling("trap 'exit 0' TERM", *PATIENT)
     os.kill(job.pids()[1], signal.SIGSTOP)
@@ -98,6 +107,18 @@ def test_ctrl_z_stops_the_whole_job_and_fg_goes_on(start):
         for pid in job.process.pid, *job.pids().values():
             job.wait_for(lambda pid=pid, expected=expected: state(pid) == expected, f"state {expected}")
     assert faults(job) == []
+
+
+def test_ctrl_z_does_not_stop_a_rank_between_fork_and_exec(start):
+    """For that moment it is in the agent's process group, and the agent waits for it and takes no signal."""
+    job = start("-n", 32, "true", process_group=0)
+    deadline = time.monotonic() + DEADLINE
+    while job.process.poll() is None:
+        assert time.monotonic() < deadline, job.report()
+        os.killpg(job.process.pid, signal.SIGTSTP)
+        os.kill(job.process.pid, signal.SIGCONT)
+        time.sleep(0.0001)
+    job.finish()
 
 
 def test_a_signal_ends_a_job_whose_output_nobody_reads(start):

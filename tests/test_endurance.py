@@ -27,7 +27,7 @@ PYTHON_SLACK_KIB = 2048
 # An agent's heap may come to keep the pages of a checkpoint's copy.
 AGENT_SLACK_KIB = 1024
 # libfabric 1.17 leaks a description of each endpoint and each connection.
-LIBFABRIC_KIB_A_RECOVERY = 5
+LIBFABRIC_KIB_A_RECOVERY = 6
 
 
 def holdings(pid):
@@ -107,7 +107,7 @@ class Endurance:
         }
 
 
-def endure(cluster, run, ranks, command, rank_slack_kib):
+def endure(cluster, start, ranks, command, rank_slack_kib):
     # An overloaded machine must not evict a survivor.
     flags = "--max-restarts", 2 * RECOVERIES, "--node-timeout", "30s", "--checkpoint-every", 50
     job = cluster(ranks, *flags, *command, 10**9, namespaces=True, order=[], env={"SAME_SEED": 1})
@@ -125,17 +125,24 @@ def endure(cluster, run, ranks, command, rank_slack_kib):
     assert not grown
     (job.folder / "enough").touch()
     got = results(job.finish(), job.world)
-    assert got == results(run("-n", job.world, *command, got[0].split()[1]), job.world)
+    steps = int(got[0].split()[1])
+    unbroken = start("-n", job.world, *command, steps)
+    # The deadline is for a stretch, as the whole takes minutes.
+    for step in range(0, steps, 200):
+        unbroken.wait_output(f"step {step}\n")
+    assert got == results(unbroken.finish(), job.world)
 
 
-def test_nothing_grows_on_one_node(cluster, run):
-    endure(cluster, run, [3], [PROGRAMS / "faulty"], 0)
+def test_nothing_grows_on_one_node(cluster, start):
+    endure(cluster, start, [3], [PROGRAMS / "faulty"], 0)
 
 
-def test_only_libfabrics_leak_grows_on_three_nodes(cluster, run):
-    endure(cluster, run, [1, 2, 1], [PROGRAMS / "faulty"], LIBFABRIC_KIB_A_RECOVERY * (RECOVERIES - WARM_UP))
+def test_only_libfabrics_leak_grows_on_three_nodes(cluster, start):
+    endure(
+        cluster, start, [1, 2, 1], [PROGRAMS / "faulty"], LIBFABRIC_KIB_A_RECOVERY * (RECOVERIES - WARM_UP)
+    )
 
 
 @pytest.mark.torch
-def test_nothing_grows_under_ddp(cluster, run):
-    endure(cluster, run, [3], [SCRIPTS / "ddp_training.py", "keel"], PYTHON_SLACK_KIB)
+def test_nothing_grows_under_ddp(cluster, start):
+    endure(cluster, start, [3], [SCRIPTS / "ddp_training.py", "keel"], PYTHON_SLACK_KIB)

@@ -86,5 +86,5 @@ def test_mindspores_names_are_kept():
 
 def test_every_frozen_event_and_word_can_still_be_written():
     """The harness sees only those that are."""
-    words = {word for line in frozen("events") for word in line.replace(":", "").split()}
+    words = {word for line in frozen("events") for word in re.findall(r"\w+", line)}
     assert {word for word in words if f'"{word}"' not in SOURCES} == set()

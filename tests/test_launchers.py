@@ -21,6 +21,7 @@ from harness import (
     Job,
     clean_environment,
     is_alive,
+    kill_tree,
     run_for_module,
     wait_until,
 )
@@ -121,6 +122,22 @@ def by_hand(launch, port):
 
 
 @pytest.fixture
+def node_by_hand(launch, port):
+    """Start some ranks of `faulty` as one node, in a launch of its own."""
+    token = secrets.token_hex(16)
+
+    def launch_node(node, ranks, nodes, world):
+        program = shlex.join(map(str, (FAULTY[0], ENDLESS)))
+        script = f"export MARK=$KEEL_TOKEN KEEL_TOKEN={token}\n"
+        script += "".join(f"RANK={rank} LOCAL_RANK={i} {program} &\n" for i, rank in enumerate(ranks))
+        place = {"GROUP_RANK": node, "GROUP_WORLD_SIZE": nodes, "LOCAL_WORLD_SIZE": len(ranks)}
+        meeting = {"WORLD_SIZE": world, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        return launch("bash", "-c", f"{script}wait", KEEL_LOG_DIR="../logs", **place | meeting)
+
+    return launch_node
+
+
+@pytest.fixture
 def mpirun():
     with or_skip():
         find_program(MPIRUN[0])
@@ -183,14 +200,39 @@ def test_an_agent_does_not_outlive_all_ranks_that_were_started_by_hand(by_hand):
     assert len(faults(job)) == 1 and "none of this node's ranks is left" in messages(job)[-1]
 
 
-def test_survivors_do_not_outlive_their_agent(by_hand):
-    job = by_hand("rank 1 1:update:3:wait & rank 2 & rank 0")
-    job.wait_output("wait at")
+@pytest.mark.parametrize("act", ["barrier", "poll"])
+def test_survivors_do_not_outlive_their_agent(by_hand, act):
+    job = by_hand(f"rank 1 1:collective:3:wait & rank 2 2:collective:3:{act} & rank 0 0:collective:3:{act}")
+    job.wait_output("at collective", RANKS)
     [agent] = [pid for pid in job.processes() if Path(f"/proc/{pid}/exe").resolve() == KEEL]
     os.kill(agent, signal.SIGKILL)
     job.wait_output("its agent is gone", 2)
     (job.folder / "go").touch()
     job.fail()
+
+
+def test_a_node_that_comes_back_with_fewer_ranks_ends_the_job(node_by_hand):
+    first, second = node_by_hand(0, [0], 2, 3), node_by_hand(1, [1, 2], 2, 3)
+    first.wait_event("running")
+    kill_tree(*second.processes())
+    first.wait_event("fault")
+    node_by_hand(1, [1], 2, 3).end()
+    first.end()
+    assert "this node's launcher has started 1 of its ranks, but the job has 2 in its place" in first.stderr
+    assert first.events("checkpoint")
+
+
+@pytest.mark.heavy
+def test_lost_nodes_get_their_own_ranks_in_whatever_order_they_come_back(node_by_hand):
+    nodes = [node_by_hand(node, [node], 4, 4) for node in range(4)]
+    nodes[0].wait_event("running")
+    kill_tree(*nodes[1].processes(), *nodes[3].processes())
+    nodes[0].wait_event("fault", 2)
+    node_by_hand(3, [3], 4, 4)
+    nodes[0].wait_for(lambda: "takes over" in nodes[0].stderr, "a node's return")
+    assert "takes over rank 3" in nodes[0].stderr
+    node_by_hand(1, [1], 4, 4)
+    assert nodes[0].wait_event("recovered")["exact"]
 
 
 def test_a_rank_has_one_process(by_hand, unbroken):

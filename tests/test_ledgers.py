@@ -146,7 +146,7 @@ INNOCENCE = {
 @pytest.mark.parametrize("case", INNOCENCE)
 def test_nobody_is_accused(play, case):
     job = play(INNOCENCE[case], *(QUICK if "begun" in INNOCENCE[case] else ())).finish()
-    assert faults(job) == []
+    assert faults(job[0] if isinstance(job, Cluster) else job) == []
 
 
 def test_a_mismatch_shortly_before_the_end_is_found_across_nodes(play):

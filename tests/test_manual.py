@@ -59,7 +59,7 @@ def test_the_pages_that_sources_name_exist():
 
 def test_every_event_is_described():
     page = (ROOT / "docs/reference/formats.md").read_text()
-    events = {line.partition(":")[0] for line in frozen("events")} - {"kind", "strategy"}
+    events = {line.partition(":")[0].rstrip("?") for line in frozen("events")} - {"kind", "strategy"}
     assert events and events - set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE)) == set()
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import resource
 import shutil
 import signal
 import socket
@@ -360,6 +361,14 @@ def test_a_lost_server_ends_the_job(start, tmp_path):
     assert not list(tmp_path.glob("keel-mpi-*"))
 
 
+def test_a_stopped_server_is_woken(start):
+    script = '[ "$RANK" = 0 ] || until [ -e stopped ]; do sleep 0.01; done; exec "$0"'
+    job = start("-n", 2, "sh", "-c", script, *PLAIN["pmix"])
+    os.kill(*job.wait_for(lambda: servers_of(job), "a server"), signal.SIGSTOP)
+    (job.folder / "stopped").touch()
+    assert "the PMIx server is stopped" in job.finish().stderr
+
+
 def test_without_libpmix_only_pmix_programs_fail(run, tmp_path):
     (tmp_path / "libpmix.so.2").touch()
     broken = "--pmix-env", f"LD_LIBRARY_PATH={tmp_path}", "env", "-u", "LD_LIBRARY_PATH"
@@ -380,6 +389,23 @@ def test_callers_that_are_no_ranks_are_turned_away(start, tmp_path):
                 assert caller.recv(1) == b""
     (tmp_path / "go").touch()
     assert_whole_world(job.finish(), [2])
+
+
+def test_silent_callers_do_not_use_up_the_servers_descriptors(start, tmp_path):
+    script = 'echo "port=${PMI_PORT#*:}"; until [ -e "$1" ]; do sleep 0.02; done; exec "$0"'
+    job = start("-n", 2, "sh", "-c", script, *PLAIN["pmix"], tmp_path / "go")
+    job.wait_output("port=")
+    address = "127.0.0.1", int(variables_of(job)["port"])
+    with contextlib.ExitStack() as callers:
+        first = callers.enter_context(socket.create_connection(address, timeout=60))
+        resource.prlimit(
+            *job.wait_for(lambda: servers_of(job), "a server"), resource.RLIMIT_NOFILE, (400, 400)
+        )
+        for _ in range(500):
+            callers.enter_context(socket.create_connection(address, timeout=60))
+        assert first.recv(1) == b""
+        (tmp_path / "go").touch()
+        assert_whole_world(job.finish(), [2])
 
 
 # ---- The keys of mpi.conf ----

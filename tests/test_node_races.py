@@ -143,6 +143,37 @@ def test_ranks_start_again_while_the_warm_spare_is_in_long_imports(cluster, tmp_
     job.finish()
 
 
+def test_a_node_joins_anew_while_its_warm_spare_is_in_long_imports(cluster, tmp_path):
+    wait = "import os, time\nprint('importing')\nwhile not os.path.exists('imported'): time.sleep(0.01)"
+    write(tmp_path / "slow.py", wait)
+    script = write(tmp_path / "script.py", "import keel; print('ran')")
+    job = cluster([1, 1, 1], "--max-restarts", 9, "--preload", "slow", *PYTHON, script)
+    job.wait_output("importing", 3)
+    job.freeze(0)
+    job.next_event("fault", [1], kind="node")
+    job.thaw(0)
+    job.wait_for(lambda: "takes over rank 0" in job[1].stderr, "return of node 0")
+    (job.folder / "imported").touch()
+    assert job.finish()[0].stdout.count("ran") == 1
+
+
+def test_node_0_gives_up_joining_anew_a_job_that_is_gone(cluster):
+    job = cluster([1, 1, 1], "--retry-times", 1, FAULTY, ENDLESS)
+    job.next_event("running")
+    # A node joins anew once its ranks are reaped, and their tracer decides when they can be.
+    ptrace_seize, rank = 0x4206, job.pids()[0]
+    if ctypes.CDLL(None).ptrace(ptrace_seize, rank, None, None) != 0:
+        pytest.skip("cannot trace a rank")
+    job[0].process.send_signal(signal.SIGSTOP)
+    job.next_event("fault", [1, 2], kind="node")
+    job[0].process.send_signal(signal.SIGCONT)
+    job.wait_for(lambda: "joins the job anew" in job[0].stderr, "eviction")
+    job.kill(1, 2)
+    while os.WIFSTOPPED(os.waitpid(rank, 0)[1]):
+        pass
+    assert "no answer from the job within 1" in job.finish(1)[0].stderr
+
+
 @pytest.mark.soak
 def test_a_node_that_starts_many_ranks_is_not_taken_for_silent(cluster):
     job = cluster([1, 250], "--node-timeout", "1s", "--", "true").finish()

@@ -1,12 +1,16 @@
 """The ranks' output: on the console, in their files, and when nobody reads it."""
 
+import json
 import os
+import resource
 import subprocess
 import sys
 
 import pytest
 from harness import DEADLINE, KEEL, clean_environment
-from launcher import kept, lines, messages, shell
+from launcher import ENDLESS, kept, lines, messages, shell
+from managing import ctl
+from saving import FAULTY
 
 BOTH_STREAMS = shell("echo out $RANK; echo err $RANK >&2")
 # More than the pipes and the agent's queue hold.
@@ -109,6 +113,24 @@ def test_closed_descriptors_do_not_stop_the_job(run):
 def test_a_full_disk_does_not_stop_the_job(run):
     with open("/dev/full", "wb") as full:
         assert_flood_was_kept(run(*shell(FLOOD), stdout=full))
+
+
+def test_an_event_that_is_cut_short_does_not_spoil_the_next(start):
+    job = start(FAULTY, ENDLESS)
+    job.wait_event("running")
+    ctl(job, "pause")
+    (path,) = job.folder.glob("logs/*/*/events.jsonl")
+    with path.open("a") as file:
+        file.write("\n" * 100_000)  # The limit is to strike no other file.
+    limits = resource.prlimit(job.process.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(job.process.pid, resource.RLIMIT_FSIZE, (path.stat().st_size + 5, limits[1]))
+    ctl(job, "resume")
+    job.wait_event("ordered", 2)
+    resource.prlimit(job.process.pid, resource.RLIMIT_FSIZE, limits)
+    (job.folder / "enough").touch()
+    job.finish()
+    cut, last = path.read_text().splitlines()[-2:]
+    assert cut == '{"ver' and json.loads(last)["event"] == "finished"
 
 
 def test_a_reader_that_never_reads_does_not_stop_the_job(start):

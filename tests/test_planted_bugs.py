@@ -79,6 +79,12 @@ BUGS = {
         "(void)packet;",
         "another view|other news|goes back behind",
     ),
+    "let node 0's invitation lapse with the controller": (
+        "src/control/watching.c",
+        "if (is_leader && keel_self(c)->node != 0)",
+        "if (false)",
+        "founds a job while",
+    ),
     "publish a checkpoint without a lost node's shard": (
         "src/control/saving.c",
         "&& poll->places[place].state == KEEL_ASKED))\n        survey(c);",

@@ -86,3 +86,12 @@ def test_state_is_repaired_across_nodes(cluster, unbroken):
     job = cluster([1, 2], *FAULTY, "0:step:3:truncate", "2:collective:8:uce").finish()
     assert results(job, 3) == unbroken
     assert (strategies(job[0]), starts(job[0])) == (["retry"] * 2, [1, 1, 1])
+
+
+@pytest.mark.heavy
+def test_a_mended_snapshot_is_copied_and_saved_across_nodes(cluster):
+    job = cluster([1, 2], "--verify-every", 4, *FAULTY, "1:step:5:flip").finish()
+    (recovered,) = job[0].events("recovered")
+    assert (faults(job[0]), recovered["steps_repeated"]) == ([("memory", [1])], 0)
+    job = cluster([1, 2], "--verify-every", 4, "--on-fault", "dump", *FAULTY, "2:step:5:flip").finish(75)
+    assert 5 < job[0].events("checkpoint")[-1]["step"] <= 9

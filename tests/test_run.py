@@ -141,6 +141,18 @@ def logs(job, folder="logs"):
     return {path.name: writers(path.read_text()) for path in (job.folder / folder).glob("ttp_log*")}
 
 
+def test_by_default_ranks_write_to_their_agents_log(run):
+    job = run("-n", 2, *TRAIN, 2)
+    assert logs(job) == {f"ttp_log.log.{job.process.pid}": {"agent", "rank 0", "rank 1"}}
+
+
+def test_a_fault_hook_may_run_keel_without_a_warning(start):
+    hook = f"{KEEL} config >/dev/null 2>said; mv said hooked"
+    job = start("--max-restarts", 1, "--on-fault-exec", hook, *shell("mkdir once || exec sleep 1000; exit 1"))
+    job.wait_for((job.folder / "hooked").exists, "the hook")
+    assert (job.folder / "hooked").read_text() == ""
+
+
 def test_each_process_logs_under_ttp_log_path(run):
     moving = shell('cd / && exec "$0" "$@"')
     job = run("-n", 2, *moving, *TRAIN, 2, env={"TTP_LOG_PATH": "deep/down"})

@@ -80,13 +80,14 @@ def test_export_joins_the_newest_whole_checkpoint(own_copy, tmp_path):
     flip(shard, -1)
     assert f"{shard} is damaged" in keel_export(shard.parent, file, status=1).stderr
     assert_exported(file, 6)
-    assert f"{shard} is damaged" in keel_export(own_copy, "-o", file).stderr
+    assert f"{shard} is damaged" in keel_export(own_copy, file).stderr
     assert_exported(file, 3)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["copy", file.name]
 
 
 def test_export_says_what_is_wrong_with_its_arguments(saved, tmp_path):
     assert "name a checkpoint and a file" in keel_export(saved, status=2).stderr
+    assert "name the file second" in keel_export(saved, "-o", tmp_path / "out", status=2).stderr
     assert "No such file" in keel_export(tmp_path / "none", tmp_path / "out", status=2).stderr
     assert "is not a plain file" in keel_export(saved, tmp_path, status=2).stderr
     assert "holds no checkpoint" in keel_export(tmp_path, tmp_path / "out", status=1).stderr

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 
 import pytest
 from harness import KEEL, PROGRAMS, ROOT, SCRIPTS, kill_tree, parent, wait_until
@@ -11,6 +12,7 @@ from results import faults, results
 
 EXAMPLE = ROOT / "examples" / "slurm.sbatch"
 FAULTY = PROGRAMS / "faulty"
+CLOCK_REALTIME_COARSE = 5
 
 
 @pytest.fixture
@@ -91,6 +93,9 @@ def test_the_example_saves_on_sigterm_and_goes_on_when_it_is_queued_again(slurm,
     slurm.ask("scancel", "--signal=TERM", job.id)
     assert job.wait_state("PENDING", "FAILED", "COMPLETED")["Restarts"] == "1", job.report()
     assert job.wait_event("finished")["status"] == 75 and not faults(job)
+    # Slurm refuses a launch in the second in which it revoked the job's credential. Its clock is coarse.
+    revoked_by = int(time.time())
+    wait_until(lambda: int(time.clock_gettime(CLOCK_REALTIME_COARSE)) > revoked_by, "next second", job.report)
     slurm.ask("scontrol", "update", f"JobId={job.id}", "StartTime=now")
     assert job.wait_state("FAILED", "COMPLETED")["ExitCode"] == "0:0", job.report()
     assert job.wait_event("loaded")["step"] == job.wait_event("checkpoint")["step"]

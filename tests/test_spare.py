@@ -259,6 +259,17 @@ def test_a_spare_that_is_killed_is_replaced_and_harms_no_rank(start, script):
     assert (faults(job.finish()), starts(job)) == ([("killed", [1])], [2, 2])
 
 
+def test_a_spare_that_is_stopped_holds_up_no_recovery(start, script):
+    job = start("-n", 2, "--max-restarts", 1, *PYTHON, script(RESTARTING))
+    job.wait_output("forked 0", 2)
+    os.kill(spares(job)[0], signal.SIGSTOP)
+    os.kill(job.pids()[1], signal.SIGKILL)
+    job.wait_output("forked 1", 2)
+    (job.folder / "finish").touch()
+    assert faults(job.finish()) == [("killed", [1])]
+    assert "the warm spare is stopped" in job.stderr
+
+
 @pytest.fixture
 def importing(start, script):
     """A job whose spare will never finish its imports."""

@@ -63,7 +63,10 @@ def test_table_json_and_metrics_show_who_holds_the_job_up(start):
 
     table = keel_status(*flags)
     assert table.startswith(f"job {id_of(job)}: running, 3 ranks, epoch 2, 1 recent recovery\n")
-    assert re.search(r"DOING\n1 +1  0 \S+ +3  stopped ", table) and "\033" not in table
+    rows = re.findall(r"^(\d) +1  0 \S+ +(\d+) +3  (\w+) ", table, re.MULTILINE)
+    healths = {1: "stopped", 0: "waiting", 2: "waiting"}
+    assert rows == [(str(rank), str(job.pids()[rank]), health) for rank, health in healths.items()]
+    assert "\033" not in table
 
     metrics = keel_status(*flags, "--prometheus").replace(f'job_id="{id_of(job)}"', "").splitlines()
     samples = [line.split() for line in metrics if not line.startswith("#")]

@@ -43,6 +43,8 @@ def test_a_dump_takes_sound_replicas_and_others_if_a_callback_raises(train, unbr
 
 def test_retries_need_no_manager_and_restart_no_process(train, unbroken):
     job = train("1:step:3:uce", "2:step:6:custom", "--through-c").finish()
+    own_logs = {f"ttp_log.log.{pid}" for pid in (job.process.pid, *job.pids().values())}
+    assert {path.name for path in (job.folder / "logs").glob("ttp_log*")} == own_logs
     assert ends(job) == unbroken and starts(job) == [1] * 4
     assert faults(job) == [("memory", [1]), ("link", [2])] and job.events("fault")[1]["code"] == "7"
     assert outcomes(job) == [("retry", True)] * 2

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 from harness import SCRIPTS, Job
 from results import faults, kill_at_random, results, starts, strategies
+from saving import SAVED
 
 pytestmark = pytest.mark.torch
 
@@ -174,10 +175,10 @@ def test_two_nodes(cluster, inside, unbroken):
     job = cluster([1, 2], *words, env=inside.env)
     job.finish(1)
     assert results(job, RANKS) == results(unbroken, RANKS)
-    assert faults(job) == [("killed", [0]), ("killed", [2]), ("mismatch", [1])]
+    assert faults(job[0]) == [("killed", [0]), ("killed", [2]), ("mismatch", [1])]
 
 
 @pytest.mark.soak
 def test_an_unknown_library_is_named(run):
-    job = run("-n", 2, "--max-restarts", 0, "--inner-backend", "cpu:glue", TRAINING, "cpu", 1, status=1)
+    job = run("-n", 2, "--max-restarts", 0, "--inner-backend", "cpu:glue", TRAINING, "cpu", 1, status=SAVED)
     assert "--inner-backend names 'glue', but PyTorch knows only gloo, nccl" in job.stderr

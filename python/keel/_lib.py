@@ -25,6 +25,8 @@ class Error(RuntimeError):
     `code` is a negative value of `enum keel_status` in keel.h.
     """
 
+    code: int
+
     def __init__(self, message: str, code: int = EINVAL) -> None:
         super().__init__(message)
         self.code = code

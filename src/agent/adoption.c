@@ -117,7 +117,7 @@ bool keel_adoption_hear(struct keel_connection *connection, const struct keel_me
     if (header->type == KEEL_MSG_SIGNALLED)
         keel_foundlings_on_signalled(connection, header->status);
     else if (header->type == KEEL_MSG_GOODBYE)
-        keel_foundlings_on_goodbye(connection, header->status);
+        keel_foundlings_on_goodbye(connection, header->goodbye.status, header->goodbye.is_past_mpi);
     else if (header->type == KEEL_MSG_HELLO && header->hello.process == 0)
         on_greeting(connection, message);
     else

@@ -49,7 +49,7 @@ void keel_adoption_go_on(struct keel_agent *agent);
 int keel_foundling_watch(struct keel_foundling *foundling, pid_t pid, pid_t restarter,
                          struct keel_error *err);
 void keel_foundling_forget(struct keel_foundling *foundling);
-void keel_foundlings_on_goodbye(struct keel_connection *connection, int status);
+void keel_foundlings_on_goodbye(struct keel_connection *connection, int status, bool is_past_mpi);
 
 /* A launcher that sees its ranks end may end itself, and a scheduler then kills the agent. So a rank that
  * gets a signal to dump on counts as dead at once, but dies only when the save is over. */

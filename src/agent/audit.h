@@ -38,6 +38,7 @@ bool keel_is_unmodified(const struct keel_agent *agent);
 
 /* Report the end of a process, now or after an audit. */
 void keel_inquest_report(struct keel_agent *agent, struct keel_process *process);
+void keel_report_exit(struct keel_agent *agent, int rank); /* with status 0 */
 void keel_inquest_on_packet(struct keel_agent *agent, const struct keel_packet *packet);
 
 /* Report the ends that the controller has not answered for in time. */

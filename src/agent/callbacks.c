@@ -35,7 +35,6 @@ struct keel_callees {
     enum stage stage;
     int64_t stage_ends_ns;
     bool dumped, failed_here, failed, renamed;
-    uint64_t step;
     int nodes, nodes_saved;
     uint64_t renamer; /* a member */
     struct callee ranks[KEEL_MAX_LOCAL_RANKS];
@@ -213,10 +212,7 @@ void keel_callbacks_on_news(struct keel_agent *agent, const struct keel_item *ne
     if (!agent->callees)
         return;
     struct keel_callees *callees = agent->callees;
-    if (news->kind == KEEL_ITEM_SAVED && news->saved.why >= KEEL_SAVE_STOP) {
-        callees->dumped = true;
-        callees->step = news->saved.outcome <= KEEL_SAVE_NEEDLESS ? news->saved.on_disk.step : KEEL_NO_STEP;
-    }
+    callees->dumped |= news->kind == KEEL_ITEM_SAVED && news->saved.why >= KEEL_SAVE_STOP;
     json_t *note =
         news->kind == KEEL_ITEM_NOTE ? json_loadb(keel_item_text(news), news->size, 0, NULL) : NULL;
     const char *what = json_string_value(json_object_get(note, "callbacks"));
@@ -273,7 +269,7 @@ static void take_step(struct keel_agent *agent)
     bool is_alone = agent->released || !agent->cluster || keel_cluster_is_adrift(agent->cluster);
     bool is_late = keel_now() >= callees->stage_ends_ns;
     if (stage == KEELS_SAVE && (agent->all_ending || is_alone) && !keel_saver_is_busy(agent)) {
-        agent->board->saved_step = callees->dumped ? callees->step : KEEL_NO_STEP;
+        agent->board->saved_step = keel_saver_final_step(agent);
         if (callees->dumped || keel_saver_has_saved_alone(agent))
             summon_all(agent, KEEL_ON_SAVE, SAVING);
         else

@@ -17,6 +17,7 @@
 struct keel_events {
     const char *job_id;
     int files[2];
+    bool mid_line[2]; /* the last write was cut short */
     size_t count;
     json_t *latest[EVENTS_KEPT];
 };
@@ -24,6 +25,7 @@ struct keel_events {
 int keel_events_keep_in(struct keel_events *events, int job_dir, struct keel_error *err)
 {
     keel_close(&events->files[0]);
+    events->mid_line[0] = false;
     if ((events->files[0] = openat(job_dir, "events.jsonl", OPEN_FLAGS, 0640)) < 0)
         return keel_fail(err, KEEL_ESYS, "cannot write events in the log directory: %s", strerror(errno));
     return KEEL_OK;
@@ -66,16 +68,25 @@ void keel_events_close(struct keel_events *events)
     free(events);
 }
 
+/* What a full disk or pipe has left of one event must not spoil the next. */
+static bool write_line(int fd, bool *mid_line, char *line)
+{
+    struct iovec parts[] = {{"\n", *mid_line}, {line, strlen(line)}, {"\n", 1}};
+    ssize_t written = writev(fd, parts, KEEL_COUNT_OF(parts));
+    if (written > 0)
+        *mid_line =
+            (size_t)written > parts[0].iov_len && (size_t)written <= parts[0].iov_len + parts[1].iov_len;
+    return written >= 0;
+}
+
 void keel_events_write(struct keel_events *events, const char *name, json_t *fields)
 {
     json_t *event = json_pack("{s:i, s:s, s:f, s:s}", "version", KEEL_EVENTS_VERSION, "job", events->job_id,
                               "time", keel_wall_time(), "event", name);
     char *line = json_object_update(event, fields) == 0 ? json_dumps(event, JSON_REAL_PRECISION(16)) : NULL;
-    for (int i = 0; i < 2; i++) {
-        struct iovec parts[] = {{line, line ? strlen(line) : 0}, {"\n", 1}};
-        if (events->files[i] >= 0 && (!line || writev(events->files[i], parts, 2) < 0))
+    for (int i = 0; i < 2; i++)
+        if (events->files[i] >= 0 && (!line || !write_line(events->files[i], &events->mid_line[i], line)))
             keel_log(KEEL_WARNING, "cannot write a `%s` event: %s", name, strerror(errno));
-    }
     if (line && strcmp(name, "started") != 0) {
         json_t **oldest = &events->latest[events->count++ % EVENTS_KEPT];
         json_decref(*oldest);

@@ -35,7 +35,7 @@ static struct keel_way *way_to_place(struct keel_exchange *exchange, int place)
 {
     struct keel_agent *agent = exchange->agent;
     struct keel_scene scene = keel_agent_scene(agent);
-    if (!agent->peers || !scene.roster || place < 0 || place >= scene.roster->nodes)
+    if (!agent->peers || !scene.roster)
         return NULL;
     const struct keel_seat *seat = keel_scene_holder(scene, place);
     return seat && seat->member && seat->member != agent->member ? way_to(exchange, seat) : NULL;

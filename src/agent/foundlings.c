@@ -123,8 +123,19 @@ static struct keel_process *process_with_pid(const struct keel_agent *agent, pid
     return NULL;
 }
 
+/* MPI_Finalize waits for all ranks, so those that have not joined by its end have no use for Keel. */
+static void excuse_outsiders(struct keel_agent *agent)
+{
+    for (int rank = 0; rank < agent->size; rank++) {
+        if (agent->adoption->ranks[rank].id || agent->ranks[rank].need != KEEL_RANK_DUE)
+            continue;
+        agent->ranks[rank].need = KEEL_RANK_SERVED;
+        keel_report_exit(agent, rank);
+    }
+}
+
 /* The last rank is held, unless its launcher has to see it fail in order to start it again. */
-void keel_foundlings_on_goodbye(struct keel_connection *connection, int status)
+void keel_foundlings_on_goodbye(struct keel_connection *connection, int status, bool is_past_mpi)
 {
     struct keel_agent *agent = connection->agent;
     struct keel_process *process = process_with_pid(agent, connection->pid);
@@ -134,6 +145,8 @@ void keel_foundlings_on_goodbye(struct keel_connection *connection, int status)
         struct keel_foundling *foundling = &agent->adoption->ranks[process->rank];
         foundling->parting = true;
         keel_deaths_on_end(agent, process, W_EXITCODE(status, 0));
+        if (status == 0 && is_past_mpi && !agent->ending)
+            excuse_outsiders(agent);
         if (!any_rank_lives(agent) &&
             (status == 0 || agent->ending || foundling->restarted == KEEL_BY_NOBODY)) {
             process->reaped = true;

@@ -301,6 +301,13 @@ void keel_hosting_go_on(struct keel_agent *agent)
         tell_limits(agent);
 }
 
+void keel_hosting_wake_servers(struct keel_agent *agent)
+{
+    for (struct keel_hosted_server *server = agent->hosting ? agent->hosting->servers : NULL; server;
+         server = server->next)
+        keel_wake_if_stopped(agent, "the PMIx server", server->pid, &server->was_stopped);
+}
+
 static void forget(struct keel_hosted_server **link)
 {
     struct keel_hosted_server *server = *link;

@@ -23,6 +23,9 @@ void keel_hosting_add_variables(const struct keel_agent *agent, int rank, char *
 /* Between events. */
 void keel_hosting_go_on(struct keel_agent *agent);
 
+/* Once a second. */
+void keel_hosting_wake_servers(struct keel_agent *agent);
+
 /* Waits for the servers to clean up. */
 void keel_hosting_stop(struct keel_agent *agent);
 void keel_hosting_free(struct keel_agent *agent);

@@ -10,6 +10,7 @@
 struct keel_hosted_server {
     struct keel_hosted_server *next;
     pid_t pid;
+    bool was_stopped;
     uint32_t start;
     char folder[KEEL_LONGEST_MPI_FOLDER];
 };

@@ -19,6 +19,15 @@ static bool may_be_the_librarys_doing(int status)
     return WIFEXITED(status) || WTERMSIG(status) == SIGABRT || WTERMSIG(status) == SIGSEGV;
 }
 
+void keel_report_exit(struct keel_agent *agent, int rank)
+{
+    agent->ranks[rank].exited_ns = keel_now();
+    agent->board->pages[rank].exited = true;
+    keel_board_ring_all(agent->board);
+    keel_meeting_enter_if_all_came(agent, KEEL_PARTY_RANKS);
+    keel_report_event(agent, rank, (struct keel_event){.type = KEEL_EV_EXITED}, NULL);
+}
+
 static void report_death(struct keel_agent *agent, struct keel_process *process)
 {
     int rank = process->rank;
@@ -26,11 +35,7 @@ static void report_death(struct keel_agent *agent, struct keel_process *process)
     keel_process_retire(agent, process);
     keel_signals_await_own(agent, process->status);
     if (process->status == 0) {
-        agent->ranks[rank].exited_ns = keel_now();
-        agent->board->pages[rank].exited = true;
-        keel_board_ring_all(agent->board);
-        keel_meeting_enter_if_all_came(agent, KEEL_PARTY_RANKS);
-        keel_report_event(agent, rank, (struct keel_event){.type = KEEL_EV_EXITED}, NULL);
+        keel_report_exit(agent, rank);
     } else if (agent->ending) {
         agent->exit_status = KEEL_GREATER(agent->exit_status, KEEL_EXIT_FAILED);
         keel_end_all_waits(agent);

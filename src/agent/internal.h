@@ -83,6 +83,8 @@ struct keel_spare {
     int socket; /* -1: there is none, so ranks start cold */
     struct keel_pipes pipes;
     struct event *readable;
+    pid_t pid;
+    bool was_stopped;
     bool proven; /* it has forked a rank */
     int asked;   /* the id of the process that it is forking, or 0 */
 };
@@ -99,6 +101,7 @@ struct keel_courier {
     int id;
     uint32_t died_in; /* another starts in a later epoch */
     bool refilling;   /* the ranks wait for it to fetch what the buddy has for them */
+    bool was_stopped;
 };
 
 /* A party's exchange of addresses in the board's epoch. */
@@ -325,6 +328,9 @@ int keel_helper_start(struct keel_agent *agent, struct keel_launch launch, struc
 
 /* Kills what is left of it. */
 void keel_helper_drop(struct keel_helper *helper);
+
+/* Once a second, for a child whose stop would hold the job up with no rank to blame. */
+void keel_wake_if_stopped(struct keel_agent *agent, const char *name, pid_t leader, bool *was_stopped);
 
 /* starting.c */
 /* Start the ranks that are wanted, unless something is to be waited for. */

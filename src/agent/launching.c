@@ -65,7 +65,6 @@ static int launch(struct keel_agent *agent, int their_socket, struct keel_error 
 {
     struct keel_spare *spare = &agent->spare;
     char number[16];
-    pid_t pid;
     snprintf(number, sizeof number, "%d", their_socket);
     int rc = keel_spawn_pipes(agent, -1, 0, NULL, &spare->pipes, err);
     if (rc != KEEL_OK)
@@ -74,13 +73,13 @@ static int launch(struct keel_agent *agent, int their_socket, struct keel_error 
     rc = argv ? keel_spawn(agent,
                            (struct keel_launch){
                                .program = agent->command.program, .argv = argv, .extra_fd = their_socket},
-                           &spare->pipes, &pid, err)
+                           &spare->pipes, &spare->pid, err)
               : keel_fail_nomem(err);
     free(argv);
     keel_pipes_close_output(&spare->pipes);
     if (rc != KEEL_OK)
         return rc;
-    keel_log(KEEL_INFO, "the warm spare is process %d", (int)pid);
+    keel_log(KEEL_INFO, "the warm spare is process %d", (int)spare->pid);
     fcntl(spare->socket, F_SETFL, O_NONBLOCK);
     spare->readable = event_new(agent->base, spare->socket, EV_READ | EV_PERSIST, on_readable, agent);
     return spare->readable && event_add(spare->readable, NULL) == 0 ? KEEL_OK : keel_fail_nomem(err);

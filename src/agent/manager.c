@@ -287,6 +287,8 @@ static void tell_reshaped(struct keel_agent *agent, const struct keel_item *news
                       errand);
         return;
     }
+    /* No duty to move follows if the job or this agent is ending, and the board is outdated all the same. */
+    agent->moving |= agent->board && !agent->retired;
     keel_surveys_cancel(agent);
     keel_events_write(agent->events, "resized",
                       json_pack("{s:s, s:i, s:i}", "strategy", errand, "nodes", news->reshaped.places,

@@ -33,6 +33,7 @@ void keel_membership_join(struct keel_agent *agent)
                                            .dumps = config->on_fault == KEEL_ON_FAULT_DUMP,
                                            .resumes = *config->checkpoints.dir ||
                                                       keel_resume_path(config->checkpoints.resume),
+                                           .returns = agent->begun,
                                            .tick_ns = config->node_timeout_ns / KEEL_TICKS_TO_LOSS,
                                            .reach_ns = time_for_attempts(config->retry_times),
                                            .join_ns = config->join_timeout_ns,

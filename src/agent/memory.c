@@ -235,6 +235,8 @@ static bool awaits(const struct segment *segment, int rank, const struct keel_he
 int keel_memory_segment(struct keel_memory *memory, int rank, const struct keel_header *request,
                         struct keel_message *answer, struct keel_error *err)
 {
+    if (request->segment.members < 1)
+        return keel_fail(err, KEEL_EINVAL, "malformed request for memory");
     struct segment **link = &memory->segments;
     keel_close(&memory->handed_fd);
     while (*link && !awaits(*link, rank, request))

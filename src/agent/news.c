@@ -75,7 +75,7 @@ static void tell_note(struct keel_agent *agent, const struct keel_item *news)
 }
 
 /* As in " (ranks 4 to 7)". Also adds them to `list`, which may be NULL. */
-static const char *describe_ranks(struct keel_span ranks, json_t *list, char text[64])
+static const char *describe_ranks(struct keel_rank_span ranks, json_t *list, char text[64])
 {
     *text = '\0';
     if (ranks.count <= 0)
@@ -238,7 +238,7 @@ static void tell_recovered(struct keel_agent *agent, const struct keel_item *new
 /* -1 if the world rank is not this node's. */
 static int local_rank(const struct keel_agent *agent, int world_rank)
 {
-    return agent->board && !agent->retired && keel_board_page(agent->board, world_rank)
+    return agent->board && !agent->retired && !agent->moving && keel_board_page(agent->board, world_rank)
                ? world_rank - agent->board->first_rank
                : -1;
 }

@@ -1,7 +1,7 @@
 /* Passes the ranks' output on in whole lines, and keeps it in files.
  *
- * Other threads do all the writing, the agent's messages included, so that a stalled terminal or disk
- * never holds up a recovery. */
+ * Other threads do all the writing, the agent's messages included, so that a stalled terminal
+ * never holds up a recovery. A stalled disk holds up the ranks once their pipes are full. */
 #pragma once
 
 #include <keel/keel.h>

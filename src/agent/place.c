@@ -28,6 +28,10 @@ static int set_up(struct keel_agent *agent, int place, struct keel_error *err)
     struct keel_scene scene = keel_agent_scene(agent);
     struct keel_layout layout = {place, scene.roster->places, keel_roster_first_ranks(scene.roster)};
     int size = layout.first_ranks[place + 1] - layout.first_ranks[place];
+    if (agent->adoption && size != agent->config->nproc)
+        return keel_fail(err, KEEL_EINVAL,
+                         "this node's launcher has started %d of its ranks, but the job has %d in its place",
+                         (int)agent->config->nproc, size);
     if (!(agent->ranks = calloc((size_t)size, sizeof *agent->ranks)))
         return keel_fail_nomem(err);
     for (int rank = 0; rank < size; rank++)
@@ -154,4 +158,5 @@ void keel_place_drop(struct keel_agent *agent)
     agent->board = NULL;
     agent->ranks = NULL;
     agent->size = 0;
+    agent->culprit = -1;
 }

@@ -15,6 +15,8 @@
 #define WAY_SHIFT 32
 
 struct keel_probing {
+    struct keel_probing *next;
+    struct keel_agent *agent;
     struct event *timer;
     uint64_t id;
     int missing;
@@ -34,19 +36,22 @@ struct keel_attempt {
 static void end_probing(evutil_socket_t fd, short what, void *context)
 {
     (void)fd, (void)what;
-    struct keel_agent *agent = context;
-    struct keel_probing *probing = agent->vigil.probes.probing;
-    agent->vigil.probes.probing = NULL;
+    struct keel_probing *probing = context, **link = &probing->agent->vigil.probes.probings;
+    while (*link != probing)
+        link = &(*link)->next;
+    *link = probing->next;
     event_free(probing->timer);
-    probing->done(agent, &probing->findings, probing->context);
+    probing->done(probing->agent, &probing->findings, probing->context);
     free(probing);
 }
 
 static void take_answer(struct keel_agent *agent, const struct keel_packet *answer)
 {
-    struct keel_probing *probing = agent->vigil.probes.probing;
+    struct keel_probing *probing = agent->vigil.probes.probings;
     uint64_t way = answer->more >> WAY_SHIFT;
-    if (!probing || probing->id != answer->number || way >= KEEL_WAYS)
+    while (probing && probing->id != answer->number)
+        probing = probing->next;
+    if (!probing || way >= KEEL_WAYS)
         return;
     probing->findings.results[way] = (int32_t)answer->more;
     if (--probing->missing == 0)
@@ -139,9 +144,9 @@ void keel_probes_on_packet(struct keel_agent *agent, const struct keel_packet *p
         start_attempt(agent, packet);
 }
 
-static void ask(struct keel_agent *agent, enum keel_probe_way way, int place, int rank)
+static void ask(const struct keel_probing *probing, enum keel_probe_way way, int place, int rank)
 {
-    struct keel_probing *probing = agent->vigil.probes.probing;
+    struct keel_agent *agent = probing->agent;
     struct keel_packet request = {.type = KEEL_PACKET_PROBE,
                                   .node = (int32_t)agent->config->node_rank,
                                   .number = probing->id,
@@ -156,24 +161,27 @@ static void ask(struct keel_agent *agent, enum keel_probe_way way, int place, in
 void keel_probe(struct keel_agent *agent, const int ends[2], keel_probe_done *done, void *context)
 {
     const struct keel_roster *roster = keel_agent_scene(agent).roster;
-    struct keel_probing *probing = agent->vigil.probes.probing = keel_allocate(1, sizeof *probing);
+    struct keel_probing *probing = keel_allocate(1, sizeof *probing);
     int places[2], third = 0;
     for (int end = 0; end < 2; end++)
         places[end] = keel_node_of(keel_roster_first_ranks(roster), roster->places, ends[end]);
     while (third == places[0] || third == places[1])
         third++;
     *probing = (struct keel_probing){
-        .timer = evtimer_new(agent->base, end_probing, agent),
+        .next = agent->vigil.probes.probings,
+        .agent = agent,
+        .timer = evtimer_new(agent->base, end_probing, probing),
         .id = keel_random_id(),
         .missing = third < roster->places ? KEEL_WAYS : 2,
         .findings = {{ends[0], ends[1]}, {KEEL_NOT_TRIED, KEEL_NOT_TRIED, KEEL_NOT_TRIED, KEEL_NOT_TRIED}},
         .done = done,
         .context = context};
+    agent->vigil.probes.probings = probing;
     keel_timer_set(probing->timer, TIME_TO_PROBE);
     for (int end = 0; end < 2; end++) {
-        ask(agent, KEEL_PEER_TO_FIRST + end, places[!end], ends[end]);
+        ask(probing, KEEL_PEER_TO_FIRST + end, places[!end], ends[end]);
         if (third < roster->places)
-            ask(agent, KEEL_THIRD_TO_FIRST + end, third, ends[end]);
+            ask(probing, KEEL_THIRD_TO_FIRST + end, third, ends[end]);
     }
 }
 
@@ -183,6 +191,8 @@ void keel_probes_stop(struct keel_agent *agent)
         next = attempt->next;
         drop(attempt);
     }
-    if (agent->vigil.probes.probing)
-        end_probing(-1, 0, agent);
+    for (struct keel_probing *probing = agent->vigil.probes.probings, *next; probing; probing = next) {
+        next = probing->next;
+        end_probing(-1, 0, probing);
+    }
 }

@@ -7,9 +7,9 @@
 struct keel_agent;
 struct keel_packet;
 
-/* One of the controller's at a time, and the attempts that any controller has asked of this node. */
+/* The controller's own, and the attempts that any controller has asked of this node. */
 struct keel_probes {
-    struct keel_probing *probing;
+    struct keel_probing *probings;
     struct keel_attempt *attempts;
 };
 

@@ -96,9 +96,11 @@ void keel_ranks_retire(struct keel_agent *agent)
     keel_timer_set(agent->kill_timer, KEEL_TIME_TO_DIE);
 }
 
+/* The warm spare's imports may outlast the time for which the job keeps a place for a node that rejoins. */
 static bool is_over(const struct keel_agent *agent, const struct keel_process *process)
 {
-    return process->retired && (process->reaped || (process->pid == 0 && agent->spare.asked != process->id));
+    bool is_awaited = process->pid != 0 || (agent->spare.asked == process->id && !agent->rejoining);
+    return process->retired && (process->reaped || !is_awaited);
 }
 
 /* What a rank that finished has left running, such as a filter on its output, lives on until the job ends

@@ -3,6 +3,23 @@
 
 #include <string.h>
 
+const char *keel_saver_destination(const struct keel_saver *saver)
+{
+    return saver->retry == KEEL_RETRY_ELSEWHERE ? saver->log_dir : saver->dir;
+}
+
+enum keel_save_retry keel_saver_retry(const struct keel_agent *agent, int rc)
+{
+    if (agent->saver->retry)
+        return KEEL_RETRY_NONE;
+    /* A rank has retracted the chosen snapshot, which is no fault of the directory's. */
+    if (rc == KEEL_EPEER)
+        return KEEL_RETRY_THERE;
+    if (*agent->config->checkpoints.dir)
+        return KEEL_RETRY_ELSEWHERE;
+    return agent->saver->disk_hangs ? KEEL_RETRY_NONE : KEEL_RETRY_THERE;
+}
+
 void keel_saver_start(struct keel_agent *agent, struct keel_chore *chore, const struct keel_chore_kind *kind)
 {
     agent->saver->chore = chore;
@@ -44,6 +61,11 @@ bool keel_saver_is_busy(const struct keel_agent *agent)
     if (keel_saver_is_forsaken(agent))
         return s->owed && !s->concluded && agent->board && !agent->retired;
     return view->saving.why || s->wish.why || (s->chore && !s->chore->progress.cancelled && s->concluded);
+}
+
+uint64_t keel_saver_final_step(const struct keel_agent *agent)
+{
+    return agent->saver->final_step;
 }
 
 bool keel_saver_has_saved_alone(const struct keel_agent *agent)

@@ -21,8 +21,9 @@ struct keel_making {
 };
 
 struct keel_saver {
-    char dir[PATH_MAX]; /* absolute */
-    char dir_job[48];   /* for which job */
+    char dir[PATH_MAX];     /* absolute */
+    char log_dir[PATH_MAX]; /* the job's own for checkpoints, which is `dir` without --checkpoint-dir */
+    char dir_job[48];       /* for which job */
     int lock;
     bool lock_tried;
     uint64_t older_serial;
@@ -34,6 +35,7 @@ struct keel_saver {
     bool disk_hangs; /* the last chore has stalled */
 
     struct keel_saving seen; /* the round that it is working on */
+    int64_t seen_ns;         /* since when */
     bool answered;
     struct keel_saving_answer surveyed;
     uint32_t checked_in, missed_in; /* the last rounds in which `path` was looked for, and not found */
@@ -59,13 +61,18 @@ struct keel_saver {
     } loaded;
 
     enum keel_save_reason owed;
-    bool concluded, alone; /* the job's last save is over; it is this agent's own */
+    bool concluded, alone;      /* the job's last save is over; it is this agent's own */
+    enum keel_save_retry retry; /* once it has failed */
+    uint64_t final_step;
     struct keel_generation told;
     char path[PATH_MAX]; /* of the last checkpoint that was published or loaded */
     struct keel_caller *callers[8];
 };
 
 /* saver.c */
+const char *keel_saver_destination(const struct keel_saver *saver);
+/* What is worth trying if the job's last save has just failed with `rc`. */
+enum keel_save_retry keel_saver_retry(const struct keel_agent *agent, int rc);
 bool keel_saver_is_forsaken(const struct keel_agent *agent);
 void keel_saver_start(struct keel_agent *agent, struct keel_chore *chore, const struct keel_chore_kind *kind);
 void keel_saver_answer(struct keel_agent *agent, struct keel_saving_answer answer, const char *text);

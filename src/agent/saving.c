@@ -9,9 +9,11 @@
 
 #include "base/error.h"
 #include "base/memfd.h"
+#include "base/text.h"
 #include "control/bytes.h"
 
 #define TIME_BETWEEN_SURVEYS KEEL_MS
+#define TIME_TO_DISOWN (3 * KEEL_SECOND)
 #define LOOKS_AT_A_CHORE 8 /* within the --checkpoint-timeout */
 
 static void wake(evutil_socket_t fd, short what, void *context)
@@ -26,7 +28,7 @@ int keel_saver_open(struct keel_agent *agent, struct keel_error *err)
 {
     struct keel_saver *s = agent->saver = keel_allocate(1, sizeof *s);
     s->lock = -1;
-    s->due_step = KEEL_NO_STEP;
+    s->due_step = s->final_step = KEEL_NO_STEP;
     s->due_ns = KEEL_NEVER;
     if ((s->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0)
         return keel_fail(err, KEEL_ESYS, "cannot set up the event loop: %s", strerror(errno));
@@ -67,17 +69,26 @@ void keel_saver_close(struct keel_agent *agent)
 }
 
 /* Paths go into events and messages, which are read from other working directories. */
+static void make_absolute(char path[PATH_MAX], const char *given)
+{
+    char *here = *given == '/' ? NULL : getcwd(NULL, 0);
+    size_t length = strlen(given);
+    while (length > 1 && given[length - 1] == '/')
+        length--;
+    snprintf(path, PATH_MAX, "%s%s%.*s", here ? here : "", here ? "/" : "", (int)length, given);
+    free(here);
+}
+
 static void name_dir(struct keel_agent *agent)
 {
     struct keel_saver *s = agent->saver;
-    const char *given = agent->config->checkpoints.dir, *base = *given ? given : agent->config->log.dir;
-    char *here = *base == '/' ? NULL : getcwd(NULL, 0);
-    size_t length = strlen(base);
-    while (length > 1 && base[length - 1] == '/')
-        length--;
-    snprintf(s->dir, sizeof s->dir, "%s%s%.*s%s%s%s", here ? here : "", here ? "/" : "", (int)length, base,
-             *given ? "" : "/", *given ? "" : agent->job_id, *given ? "" : "/checkpoints");
-    free(here);
+    const char *given = agent->config->checkpoints.dir;
+    make_absolute(s->log_dir, agent->config->log.dir);
+    keel_append(s->log_dir, sizeof s->log_dir, "/%s/checkpoints", agent->job_id);
+    if (*given)
+        make_absolute(s->dir, given);
+    else
+        memcpy(s->dir, s->log_dir, sizeof s->dir);
     memcpy(s->dir_job, agent->job_id, sizeof s->dir_job);
     keel_close(&s->lock);
     s->lock_tried = false;
@@ -116,7 +127,10 @@ static void begin_round(struct keel_agent *agent, const struct keel_saving *savi
         s->loaded.board = NULL;
     }
     s->seen = *saving;
+    s->seen_ns = keel_now();
     s->answered = false;
+    if (!s->alone)
+        s->retry = saving->retry;
     if (s->wish.why == KEEL_SAVE_DUE || saving->phase == KEEL_SAVING_SURVEY)
         s->wish.why = KEEL_SAVE_NONE;
     if (saving->phase == KEEL_SAVING_IDLE)
@@ -151,14 +165,28 @@ static bool same_holding(struct keel_holding a, struct keel_holding b)
     return true;
 }
 
+/* Ranks that disagree disown their last snapshot, and then end by themselves. Those that do not end are not
+ * waited for, as their last callbacks and their SIGKILL both come after the save. */
+static int64_t time_left_to_disown(const struct keel_agent *agent)
+{
+    const struct keel_ending *ending = &keel_agent_scene(agent).view->ending;
+    bool waits = ending->begun && !ending->signal && agent->processes;
+    return waits ? agent->saver->seen_ns + TIME_TO_DISOWN - keel_now() : 0;
+}
+
+/* A rank may hang in its snapshot, and its SIGKILL comes after the save. */
+static bool awaits_writers(const struct keel_agent *agent)
+{
+    return keel_ranks_are_writing(agent) &&
+           keel_now() - agent->saver->seen_ns < agent->config->checkpoints.timeout_ns;
+}
+
 static void answer_survey(struct keel_agent *agent)
 {
     struct keel_saver *s = agent->saver;
-    /* Ranks that disagree disown their last snapshot, and then end by themselves. */
-    const struct keel_ending *ending = &keel_agent_scene(agent).view->ending;
-    if (ending->begun && !ending->signal && agent->processes)
+    if (time_left_to_disown(agent) > 0)
         return;
-    struct keel_saving_answer answer = {.round = s->seen.round, .unsettled = keel_ranks_are_writing(agent)};
+    struct keel_saving_answer answer = {.round = s->seen.round, .unsettled = awaits_writers(agent)};
     answer.own = keel_side_holding(agent, KEEL_OWN_SIDE);
     answer.ward = keel_side_holding(agent, KEEL_WARD_SIDE);
     answer.misses_checkpoint = s->missed_in == s->seen.round;
@@ -233,9 +261,15 @@ static void work_on_round(struct keel_agent *agent)
     else if (phase == KEEL_SAVING_IDLE)
         report_wish(agent);
     /* A survey may well choose the generation that is being written. */
-    if (s->chore && keel_chore_writes(s->chore, s->making.generation) && phase != KEEL_SAVING_SURVEY &&
-        !(phase == KEEL_SAVING_WRITING && keel_same_generation(s->making.generation, s->seen.chosen)))
+    bool is_over = s->making.number != s->seen.concluded;
+    bool is_wanted =
+        !is_over &&
+        (phase == KEEL_SAVING_SURVEY ||
+         (phase == KEEL_SAVING_WRITING && keel_same_generation(s->making.generation, s->seen.chosen)));
+    if (s->chore && keel_chore_writes(s->chore, s->making.generation) && !is_wanted)
         s->chore->progress.cancelled = true;
+    if (!s->chore && s->making.shards && (phase == KEEL_SAVING_IDLE || (is_over && s->retry)))
+        keel_saver_discard(agent);
     if (s->chore)
         return;
     if (wants_lock(agent))
@@ -249,15 +283,14 @@ static void work_on_round(struct keel_agent *agent)
         keel_saver_publish(agent);
     else if (phase == KEEL_SAVING_LOADING && holds && !agent->ending)
         keel_saver_load(agent);
-    else if (phase == KEEL_SAVING_IDLE && s->making.shards)
-        keel_saver_discard(agent);
 }
 
 static void attend_chore(struct keel_agent *agent)
 {
     struct keel_saver *s = agent->saver;
     struct keel_chore *chore = s->chore;
-    if (!chore || !keel_chore_is_over(chore, agent->config->checkpoints.timeout_ns, s->dir))
+    if (!chore ||
+        !keel_chore_is_over(chore, agent->config->checkpoints.timeout_ns, keel_saver_destination(s)))
         return;
     s->chore = NULL;
     s->disk_hangs = chore->stalled;
@@ -284,6 +317,8 @@ static void set_timer(struct keel_agent *agent)
     int64_t wait_ns = s->due_ns == KEEL_NEVER || s->seen.phase ? KEEL_NEVER : s->due_ns - keel_now();
     if (s->seen.phase == KEEL_SAVING_SURVEY && !s->answered && s->surveyed.round == s->seen.round)
         wait_ns = TIME_BETWEEN_SURVEYS;
+    if (s->seen.phase == KEEL_SAVING_SURVEY && time_left_to_disown(agent) > 0)
+        wait_ns = time_left_to_disown(agent);
     if (s->chore)
         wait_ns = KEEL_LESSER(
             wait_ns, KEEL_LESSER(agent->config->checkpoints.timeout_ns / LOOKS_AT_A_CHORE, KEEL_SECOND));
@@ -322,8 +357,8 @@ void keel_saver_abandon(struct keel_agent *agent)
     const char *why = "it was interrupted";
     drop_chore(s);
     if (s->alone && !s->concluded)
-        keel_saver_tell_result(agent, NULL, (struct keel_save_result){s->owed, KEEL_SAVE_FAILED, false, {0}},
-                               why);
+        keel_saver_tell_result(agent, NULL,
+                               (struct keel_save_result){.why = s->owed, .outcome = KEEL_SAVE_FAILED}, why);
     else if (s->seen.why)
         keel_saver_answer(agent, (struct keel_saving_answer){.failed = true}, why);
     s->owed = KEEL_SAVE_NONE;

@@ -24,6 +24,9 @@ void keel_saver_wish(struct keel_agent *agent);
 void keel_saver_owe(struct keel_agent *agent, enum keel_save_reason why);
 void keel_saver_abandon(struct keel_agent *agent);
 
+/* Of the checkpoint that the job's last save has left, or KEEL_NO_STEP. */
+uint64_t keel_saver_final_step(const struct keel_agent *agent);
+
 bool keel_saver_is_busy(const struct keel_agent *agent);
 bool keel_saver_has_saved_alone(const struct keel_agent *agent);
 bool keel_saver_is_loading(const struct keel_agent *agent); /* no rank may start */

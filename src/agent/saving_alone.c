@@ -4,6 +4,7 @@
  * publish each. That succeeds for whoever completes one. Of two places, either node has everything. */
 #include "agent/saving_making.h"
 
+#include <string.h>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -19,6 +20,7 @@ struct attempt {
     int64_t patience_ns; /* for others, once its own part is written */
     struct keel_generation saved;
     char path[PATH_MAX];
+    _Atomic enum { UNSAVED, TO_BE_SEEN, SEEN, MISSED } on_disk; /* the newest generation, at `path` */
 };
 
 static bool try_to_publish(struct attempt *attempt, struct keel_batch *batch, struct keel_error *err)
@@ -38,14 +40,25 @@ static bool await_others(struct attempt *attempt)
     return false;
 }
 
+static bool is_there(struct attempt *attempt, struct keel_error *err)
+{
+    return keel_saver_prove(attempt->path, KEEL_IS_THERE, &attempt->chore.progress, err) == KEEL_OK;
+}
+
 /* The others may have gone on without this node, and have saved later steps. */
 static int save(struct keel_chore *chore, struct keel_error *err)
 {
     struct attempt *attempt = (struct attempt *)chore;
+    /* An agent that has joined since knows no path to look at. */
+    if (attempt->on_disk == TO_BE_SEEN)
+        attempt->on_disk = !*attempt->path || is_there(attempt, err) ? SEEN : MISSED;
+    if (attempt->on_disk == SEEN)
+        return KEEL_OK;
     for (struct keel_batch *batch = attempt->batches; batch < attempt->batches + attempt->count; batch++) {
         attempt->saved = batch->making.generation;
         if (batch == attempt->batches &&
-            keel_making_is_outdone(&batch->making, &attempt->saved.step, attempt->path))
+            keel_making_is_outdone(&batch->making, &attempt->saved.step, attempt->path) &&
+            is_there(attempt, err))
             return KEEL_OK;
         attempt->saved = batch->making.generation;
         int rc = keel_batch_write(batch, chore, err);
@@ -76,6 +89,7 @@ static void conclude(struct keel_agent *agent, enum keel_save_outcome outcome, s
 {
     struct keel_saving saving = agent->saver->seen;
     saving.why = agent->saver->owed;
+    saving.retry = agent->saver->retry;
     struct keel_save_result result = keel_saving_result(&saving, outcome, saved);
     agent->exit_status = result.resumable ? KEEL_EXIT_SAVED : KEEL_EXIT_FAILED;
     keel_saver_tell_result(agent, NULL, result, text);
@@ -84,10 +98,22 @@ static void conclude(struct keel_agent *agent, enum keel_save_outcome outcome, s
 static void on_done(struct keel_agent *agent, struct keel_chore *chore)
 {
     const struct attempt *attempt = (struct attempt *)chore;
-    if (chore->rc == KEEL_OK)
-        conclude(agent, KEEL_SAVE_PUBLISHED, attempt->saved, attempt->path);
-    else
+    struct keel_saver *s = agent->saver;
+    if (attempt->on_disk == MISSED)
+        s->seen.on_disk = (struct keel_generation){0};
+    if (chore->rc == KEEL_OK) {
+        conclude(agent, attempt->on_disk == SEEN ? KEEL_SAVE_NEEDLESS : KEEL_SAVE_PUBLISHED, attempt->saved,
+                 attempt->path);
+    } else if (chore->rc == KEEL_EPEER || !keel_saver_retry(agent, chore->rc)) {
         conclude(agent, KEEL_SAVE_FAILED, (struct keel_generation){0}, chore->err.text);
+    } else {
+        s->retry = keel_saver_retry(agent, chore->rc);
+        keel_saver_tell_result(
+            agent, NULL,
+            (struct keel_save_result){.why = s->owed, .outcome = KEEL_SAVE_FAILED, .retry = s->retry},
+            chore->err.text);
+        keel_saver_save_alone(agent);
+    }
 }
 
 /* The newest generation below `step` that is worth writing. */
@@ -126,17 +152,18 @@ void keel_saver_save_alone(struct keel_agent *agent)
     static const struct keel_chore_kind kind = {save, on_done, clear};
     struct keel_error err;
     struct attempt *attempt = keel_allocate(1, sizeof *attempt);
-    int rc = gather(agent, attempt, &err);
-    bool needless = keel_same_generation(attempt->batches[0].making.generation, agent->saver->seen.on_disk);
-    if (rc == KEEL_OK && attempt->count && !needless) {
+    const struct keel_saver *s = agent->saver;
+    /* The snapshots of the job's last shape do not fit its roster, and went into a checkpoint. */
+    int rc = agent->moving ? KEEL_OK : gather(agent, attempt, &err);
+    if (rc == KEEL_OK && attempt->count) {
+        if (!s->retry && keel_same_generation(attempt->batches[0].making.generation, s->seen.on_disk))
+            attempt->on_disk = TO_BE_SEEN;
+        memcpy(attempt->path, s->path, sizeof attempt->path);
         keel_saver_start(agent, &attempt->chore, &kind);
         return;
     }
     clear(&attempt->chore);
     free(attempt);
-    conclude(agent,
-             rc != KEEL_OK ? KEEL_SAVE_FAILED
-             : needless    ? KEEL_SAVE_NEEDLESS
-                           : KEEL_SAVE_NOTHING,
-             (struct keel_generation){0}, rc != KEEL_OK ? err.text : "");
+    conclude(agent, rc != KEEL_OK ? KEEL_SAVE_FAILED : KEEL_SAVE_NOTHING, (struct keel_generation){0},
+             rc != KEEL_OK ? err.text : "");
 }

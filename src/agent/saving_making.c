@@ -33,11 +33,11 @@ void keel_making_begin(struct keel_agent *agent, struct keel_making *making,
         .generation = generation,
         .number = s->seen.concluded,
         .keep = (int)agent->config->checkpoints.keep,
-        .older_serial = s->older_serial,
+        .older_serial = s->retry == KEEL_RETRY_ELSEWHERE ? 0 : s->older_serial,
         .places = roster->places,
         .first_ranks = memcpy(keel_allocate(1, layout_size), keel_roster_first_ranks(roster), layout_size),
         .shards = keel_allocate((size_t)keel_roster_world(roster), sizeof *making->shards)};
-    memcpy(making->dir, s->dir, sizeof making->dir);
+    memcpy(making->dir, keel_saver_destination(s), sizeof making->dir);
     memcpy(making->job, agent->job_id, sizeof making->job);
 }
 

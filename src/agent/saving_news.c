@@ -33,13 +33,22 @@ void keel_saver_refuse_callers(struct keel_agent *agent)
     answer_callers(agent->saver, 0, "the job has ended without a checkpoint");
 }
 
+static bool is_in(const char *path, const char *dir)
+{
+    size_t length = strlen(dir);
+    return strncmp(path, dir, length) == 0 && path[length] == '/';
+}
+
 static void explain_resuming(struct keel_agent *agent, const struct keel_item *news, uint64_t step)
 {
     const struct keel_checkpoint_options *options = &agent->config->checkpoints;
     const struct keel_saver *s = agent->saver;
-    size_t length = strlen(s->dir);
-    bool in_dir = !*s->path || (strncmp(s->path, s->dir, length) == 0 && s->path[length] == '/');
+    bool elsewhere = s->retry == KEEL_RETRY_ELSEWHERE && is_in(s->path, s->log_dir);
+    bool in_dir = !elsewhere && (!*s->path || is_in(s->path, s->dir));
     char changes[1200] = "";
+    if (elsewhere)
+        keel_append(changes, sizeof changes, " with %s%s", agent->adoption ? "KEEL_RESUME=" : "--resume ",
+                    s->path);
     if (in_dir && !*options->dir)
         keel_append(changes, sizeof changes, " with %s%s",
                     agent->adoption ? "KEEL_CHECKPOINT_DIR=" : "--checkpoint-dir ", s->dir);
@@ -78,8 +87,16 @@ void keel_saver_tell_result(struct keel_agent *agent, const struct keel_item *ne
     struct keel_saver *s = agent->saver;
     char message[1300];
     bool saved = result.outcome <= KEEL_SAVE_NEEDLESS, last = result.why >= KEEL_SAVE_STOP;
+    if (result.retry) {
+        keel_news_say(agent, news, KEEL_WARNING,
+                      "cannot write a checkpoint: %.800s; trying once more, in %.500s", text,
+                      result.retry == KEEL_RETRY_ELSEWHERE ? s->log_dir : s->dir);
+        return;
+    }
     if (result.outcome == KEEL_SAVE_PUBLISHED)
         snprintf(s->path, sizeof s->path, "%s", text);
+    if (saved && last)
+        s->final_step = result.on_disk.step;
     if (is_futile(s, result)) {
         s->concluded = true;
         return;

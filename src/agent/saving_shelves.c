@@ -20,13 +20,13 @@ int keel_side_place(const struct keel_agent *agent, enum keel_side side)
     return board->nodes > 1 ? (board->node + board->nodes - 1) % board->nodes : KEEL_NO_PLACE;
 }
 
-static struct keel_span ranks_of(const struct keel_agent *agent, enum keel_side side)
+static struct keel_rank_span ranks_of(const struct keel_agent *agent, enum keel_side side)
 {
     const int32_t *first_ranks = keel_board_first_ranks(agent->board);
     int place = keel_side_place(agent, side);
     return place == KEEL_NO_PLACE
-               ? (struct keel_span){0}
-               : (struct keel_span){first_ranks[place], first_ranks[place + 1] - first_ranks[place]};
+               ? (struct keel_rank_span){0}
+               : (struct keel_rank_span){first_ranks[place], first_ranks[place + 1] - first_ranks[place]};
 }
 
 /* The memory's own descriptor, or -1. */
@@ -107,7 +107,7 @@ uint32_t keel_piece_recorded_in(const struct keel_piece *piece)
 int keel_side_pieces(struct keel_agent *agent, enum keel_side side, struct keel_generation generation,
                      struct keel_piece *pieces, int *count, struct keel_error *err)
 {
-    struct keel_span ranks = ranks_of(agent, side);
+    struct keel_rank_span ranks = ranks_of(agent, side);
     for (int rank = 0; rank < ranks.count; rank++) {
         const struct keel_page *page = side == KEEL_OWN_SIDE ? &agent->board->pages[rank] : NULL;
         int slot = keel_same_generation(page ? in_slot(page, 1) : holding_of(agent, side, rank).slots[1],

@@ -31,7 +31,9 @@ static void clear_writing(struct keel_chore *chore)
 static void fail_round(struct keel_agent *agent, const struct keel_error *err)
 {
     if (agent->saver->seen.why && !agent->released)
-        keel_saver_answer(agent, (struct keel_saving_answer){.failed = true}, err->text);
+        keel_saver_answer(
+            agent, (struct keel_saving_answer){.failed = true, .retry = keel_saver_retry(agent, err->code)},
+            err->text);
 }
 
 static void on_written(struct keel_agent *agent, struct keel_chore *chore)

@@ -154,7 +154,7 @@ static enum keel_reach reach_of(const struct keel_page *page, const struct keel_
         return KEEL_REACHED;
     return page->wait.looked_ns - pinged_ns <
                    KEEL_GREATER(TIME_TO_PONG, KEEL_LESSER(sight->still_ns / 2, 5 * KEEL_SECOND))
-               ? KEEL_ASKED
+               ? KEEL_PINGED
                : KEEL_UNREACHED;
 }
 

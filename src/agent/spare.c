@@ -5,6 +5,7 @@
  * and the ranks start cold. */
 #include "agent/internal.h"
 
+#include <signal.h>
 #include <stdlib.h>
 
 #include "base/memfd.h"
@@ -56,7 +57,11 @@ bool keel_spare_hear(struct keel_agent *agent)
     long pid = strtol(answer, &rest, 10);
     if (pid <= 0 || !spare->asked)
         return false;
-    keel_process_born(agent, keel_process_by_id(agent, spare->asked), (pid_t)pid);
+    struct keel_process *process = keel_process_by_id(agent, spare->asked);
+    if (process)
+        keel_process_born(agent, process, (pid_t)pid);
+    else
+        kill((pid_t)pid, SIGKILL); /* It was asked for before the node joined anew. */
     spare->asked = 0;
     spare->proven = true;
     keel_spare_ask(agent);

@@ -13,6 +13,7 @@
 
 #include "base/error.h"
 #include "base/memfd.h"
+#include "base/proc.h"
 #include "control/bytes.h"
 
 static int make_pipe(int ends[2], struct keel_error *err)
@@ -131,12 +132,23 @@ static void leave_job_control(void)
     setpgid(0, 0);
 }
 
+/* What was sent to the agent's process group since the fork is the agent's to pass on. A Ctrl-Z would stop
+ * the child while the agent waits for its exec. */
+static void discard_pending_signals(void)
+{
+    sigset_t all;
+    sigfillset(&all);
+    while (sigtimedwait(&all, NULL, &(struct timespec){0}) > 0)
+        continue;
+}
+
 /* Between fork and exec in a process with threads: nothing here may allocate or lock. */
 static void become_child(const struct keel_agent *agent, const struct keel_pipes *pipes, int extra_fd)
 {
     static const int restored[] = {SIGPIPE, SIGXFSZ, SIGINT, SIGQUIT, SIGTERM};
     sigset_t none;
     leave_job_control();
+    discard_pending_signals();
     tie_to_agent(pipes->lifeline);
     prctl(PR_SET_PDEATHSIG, SIGKILL); /* for sandboxes whose pipes send no signals */
     dup2(pipes->output[0], STDOUT_FILENO);
@@ -224,4 +236,16 @@ void keel_helper_drop(struct keel_helper *helper)
     if (helper->pid)
         keel_pipes_close(&helper->pipes);
     helper->pid = 0;
+}
+
+/* A single look may fall into the moment in which the whole job is suspended or resumed. */
+void keel_wake_if_stopped(struct keel_agent *agent, const char *name, pid_t leader, bool *was_stopped)
+{
+    bool is_stopped = keel_proc_find_stopped(leader), wakes = is_stopped && *was_stopped;
+    *was_stopped = is_stopped && !wakes;
+    if (!wakes)
+        return;
+    keel_agent_say(agent, KEEL_WARNING, "%s is stopped (pid %d on %s), and ranks need it; sending it SIGCONT",
+                   name, (int)leader, agent->host);
+    kill(-leader, SIGCONT);
 }

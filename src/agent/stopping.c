@@ -45,6 +45,7 @@ void keel_ending_on_request(struct keel_agent *agent, int signal)
         keel_end_ranks(agent, agent->exit_status = KEEL_EXIT_FAILED, SIGKILL);
         agent->released |= !agent->processes && !keel_saver_is_busy(agent);
         keel_saver_abandon(agent);
+        keel_hooks_stop(agent);
     } else if (agent->ending || agent->leaving) {
         return;
     } else if (!keel_agent_scene(agent).view) {

@@ -116,8 +116,11 @@ static void judge(struct keel_agent *agent, const struct keel_standing *ranks, i
         look_again(agent, false);
         return;
     }
-    if (!stragglers->paces)
+    if (!stragglers->paces || stragglers->world != world) {
+        free(stragglers->paces);
         stragglers->paces = keel_allocate((size_t)world, sizeof *stragglers->paces);
+        stragglers->world = world;
+    }
     look_again(agent, keel_judge_pace(ranks, world, stragglers->paces));
     int count, *chosen = keel_allocate((size_t)world, sizeof *chosen);
     if ((count = with_news(stragglers->paces, world, KEEL_PACE_STRAGGLES, chosen)))

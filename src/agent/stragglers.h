@@ -14,6 +14,7 @@ struct event;
 struct keel_stragglers {
     struct event *timer;
     struct keel_pace *paces; /* by world rank, on the controller */
+    int world;               /* that they are for */
 };
 
 struct keel_repute {

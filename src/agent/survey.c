@@ -185,7 +185,8 @@ static void answer(struct keel_agent *agent, const struct keel_packet *question)
 
 void keel_survey_on_packet(struct keel_agent *agent, const struct keel_packet *packet)
 {
-    const struct keel_roster *roster = keel_agent_scene(agent).roster;
+    struct keel_scene scene = keel_agent_scene(agent);
+    const struct keel_roster *roster = scene.roster;
     struct keel_survey *survey = agent->surveys;
     if (packet->type == KEEL_PACKET_SURVEY) {
         answer(agent, packet);
@@ -194,6 +195,10 @@ void keel_survey_on_packet(struct keel_agent *agent, const struct keel_packet *p
     while (survey && survey->id != packet->number)
         survey = survey->next;
     if (!survey || !roster || !packet->blob || packet->more >= (uint64_t)roster->places)
+        return;
+    /* The sender may number the places by another shape of the job. */
+    const struct keel_seat *holder = keel_scene_holder(scene, (int)packet->more);
+    if (!holder || holder->member != packet->from)
         return;
     const int32_t *first = keel_roster_first_ranks(roster) + packet->more;
     struct keel_standing *standings = survey->standings + first[0];

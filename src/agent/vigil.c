@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <xxhash.h>
 
+#include "agent/hosting.h"
 #include "agent/stacks.h"
 #include "base/error.h"
 #include "base/text.h"
@@ -260,11 +261,20 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
     struct keel_agent *agent = context;
     struct keel_vigil *vigil = &agent->vigil;
     int64_t now = keel_now(), period_ns = LONGEST_PERIOD;
+    bool at_processes = now >= vigil->processes_at_ns;
+    if (at_processes) {
+        vigil->processes_at_ns = now + KEEL_SECOND;
+        if (agent->spare.asked)
+            keel_wake_if_stopped(agent, "the warm spare", agent->spare.pid, &agent->spare.was_stopped);
+        /* Otherwise a rank comes to wait for it, and it is replaced. */
+        if (agent->courier.process.pid && !agent->processes && !agent->ending)
+            keel_wake_if_stopped(agent, "the courier", agent->courier.process.pid,
+                                 &agent->courier.was_stopped);
+        keel_hosting_wake_servers(agent);
+    }
     if (agent->board && !agent->ending && !agent->rejoining) {
-        bool at_processes = now >= vigil->processes_at_ns;
         period_ns =
             KEEL_GREATER(KEEL_LESSER(soonest(limits_of(agent, 0)) / 8, LONGEST_PERIOD), SHORTEST_PERIOD);
-        vigil->processes_at_ns = at_processes ? now + KEEL_SECOND : vigil->processes_at_ns;
         keel_ranks_look(agent, at_processes);
         int64_t lasted_ns = trouble_ns(agent);
         /* Each alarm costs the controller a message to every node. */

@@ -67,7 +67,8 @@ int keel_log_open(const struct keel_log_options *options, const char *who, struc
     pthread_once(&once, hold_mutex_across_forks);
     struct sink next = {.to_stdout = options->to_stdout};
     if (!next.to_stdout) {
-        int rc = keel_log_file_open(&next.file, options->dir, options->mode == KEEL_LOG_PER_PROC, err);
+        pid_t owner = options->mode == KEEL_LOG_AUTO ? options->agent : 0;
+        int rc = keel_log_file_open(&next.file, options->dir, options->mode != KEEL_LOG_ONLY_ONE, owner, err);
         if (rc != KEEL_OK)
             return rc;
     }

@@ -2,15 +2,17 @@
 #pragma once
 
 #include <keel/keel.h>
+#include <sys/types.h>
 
 enum keel_log_level { KEEL_DEBUG, KEEL_INFO, KEEL_WARNING, KEEL_ERROR };
-enum keel_log_mode { KEEL_LOG_PER_PROC, KEEL_LOG_ONLY_ONE };
+enum keel_log_mode { KEEL_LOG_PER_PROC, KEEL_LOG_ONLY_ONE, KEEL_LOG_AUTO };
 
 struct keel_log_options {
     char *dir;
     int level; /* enum keel_log_level */
     int mode;  /* enum keel_log_mode */
     bool to_stdout;
+    pid_t agent; /* in a rank: whose file it shares in KEEL_LOG_AUTO */
 };
 
 /* Start logging; `who` ("agent", "rank 3") goes into every line. Makes the directory if needed.

@@ -14,12 +14,12 @@
 enum { NAME_SIZE = 48, LIVE_MODE = 0640, ROTATED_MODE = 0440 };
 
 /* Age 0 is the live file. Older ones end in ".oldN", as a bare number could be some process's id.
- * The id is looked up each time, so that a forked child moves to a file of its own. */
+ * The writer's id is looked up each time, so that a forked child moves to a file of its own. */
 static const char *name_of(const struct keel_log_file *file, int age, char name[NAME_SIZE])
 {
     snprintf(name, NAME_SIZE, "ttp_log.log");
     if (file->per_process)
-        keel_append(name, NAME_SIZE, ".%d", (int)getpid());
+        keel_append(name, NAME_SIZE, ".%d", (int)(file->owner ? file->owner : getpid()));
     if (age > 0)
         keel_append(name, NAME_SIZE, ".old%d", age);
     return name;
@@ -108,9 +108,10 @@ static const char *explain_refusal(int cause)
     return cause == ENXIO ? "it is not a regular file" : strerror(cause);
 }
 
-int keel_log_file_open(struct keel_log_file *file, const char *dir, bool per_process, struct keel_error *err)
+int keel_log_file_open(struct keel_log_file *file, const char *dir, bool per_process, pid_t owner,
+                       struct keel_error *err)
 {
-    struct keel_log_file opened = {.fd = -1, .per_process = per_process};
+    struct keel_log_file opened = {.fd = -1, .per_process = per_process, .owner = owner};
     int rc = keel_log_dir_open(dir, &opened.dir_fd, err);
     if (rc != KEEL_OK)
         return rc;

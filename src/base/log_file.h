@@ -7,6 +7,7 @@
 #pragma once
 
 #include <keel/keel.h>
+#include <sys/types.h>
 
 #define KEEL_LOG_FILE_BYTES (10 << 20)
 #define KEEL_LOG_FILES 5 /* NAME, then NAME.old1 to NAME.old4 */
@@ -15,9 +16,11 @@ struct keel_log_file {
     int dir_fd;
     int fd; /* -1 until the file could be made */
     bool per_process;
+    pid_t owner; /* the process that it is then named after; 0 for the writer */
 };
 
-int keel_log_file_open(struct keel_log_file *file, const char *dir, bool per_process, struct keel_error *err);
+int keel_log_file_open(struct keel_log_file *file, const char *dir, bool per_process, pid_t owner,
+                       struct keel_error *err);
 void keel_log_file_close(struct keel_log_file *file);
 
 /* The descriptor for the next line, after any rotation that is due; -1 if there is none. */

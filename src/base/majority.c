@@ -4,7 +4,8 @@ struct keel_majority keel_find_majority(int count, bool (*same)(const void *item
                                         const void *items)
 {
     struct keel_majority majority = {0};
-    for (int item = 0, largest = 0; item < count; item++) {
+    /* No camp can match one of more than half, and a large job cannot afford to compare all pairs. */
+    for (int item = 0, largest = 0; item < count && largest <= count / 2; item++) {
         int camp = 0;
         for (int other = 0; other < count; other++)
             camp += same(items, item, other);

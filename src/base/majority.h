@@ -8,5 +8,6 @@ struct keel_majority {
     bool tied; /* another camp is as large */
 };
 
+/* `same` must be an equivalence. */
 struct keel_majority keel_find_majority(int count, bool (*same)(const void *items, int a, int b),
                                         const void *items);

@@ -54,7 +54,7 @@ static int64_t worth_of(const char *name, const struct keel_unit *units)
 {
     for (const struct keel_unit *unit = units; unit->worth; unit++)
         for (size_t i = 0; i < KEEL_COUNT_OF(unit->names) && unit->names[i]; i++)
-            if (keel_spells(name, strlen(name), unit->names[i]))
+            if (keel_is_word(name, unit->names[i]))
                 return unit->worth;
     return 0;
 }

@@ -8,11 +8,6 @@
 #include "base/text.h"
 #include "base/util.h"
 
-static bool is_word(const char *text, const char *word)
-{
-    return keel_spells(text, strlen(text), word);
-}
-
 static bool read_interval(const char *text, struct keel_interval *interval)
 {
     *interval = (struct keel_interval){0};
@@ -46,24 +41,24 @@ int keel_signal_of(const char *text)
         number = 0;
     const char *name = strncasecmp(text, "SIG", 3) == 0 ? text + 3 : text;
     for (size_t i = 0; i < KEEL_COUNT_OF(usable); i++)
-        if (number == usable[i] || is_word(name, sigabbrev_np(usable[i])))
+        if (number == usable[i] || keel_is_word(name, sigabbrev_np(usable[i])))
             return usable[i];
     return 0;
 }
 
 static bool is_signal(char *text)
 {
-    return is_word(text, "none") || keel_signal_of(text);
+    return keel_is_word(text, "none") || keel_signal_of(text);
 }
 
 bool keel_resumes_never(const char *resume)
 {
-    return is_word(resume, "never");
+    return keel_is_word(resume, "never");
 }
 
 const char *keel_resume_path(const char *resume)
 {
-    return is_word(resume, "auto") || keel_resumes_never(resume) ? NULL : resume;
+    return keel_is_word(resume, "auto") || keel_resumes_never(resume) ? NULL : resume;
 }
 
 static bool is_resume(char *text)

@@ -35,18 +35,13 @@ static char *next_item(char **rest, char **value)
     return NULL;
 }
 
-static bool is_key(const char *typed, const char *key)
-{
-    return keel_spells(typed, strlen(typed), key);
-}
-
 int keel_dfs_find(const char *key, char **value_out, struct keel_error *err)
 {
     char *list = copy_list(), *rest = list, *last = NULL;
     if (!list)
         return keel_fail_nomem(err);
     for (char *typed, *value; (typed = next_item(&rest, &value));)
-        if (is_key(typed, key))
+        if (keel_is_word(typed, key))
             last = value;
     *value_out = last ? memmove(list, last, strlen(last) + 1) : NULL;
     if (!last)
@@ -59,13 +54,13 @@ static void warn_if_unknown(const char *typed)
     struct keel_suggestion suggestion = {.typed = typed};
     char keys[KEEL_RANGE_SIZE] = "";
     /* It dumps the tasks of an Ascend device. */
-    if (is_key(typed, "task_exception"))
+    if (keel_is_word(typed, "task_exception"))
         return;
     for (const struct keel_setting *setting = keel_settings; setting->name; setting++) {
         const char *key = keel_dfs_key(setting->variable);
         if (!key)
             continue;
-        if (is_key(typed, key))
+        if (keel_is_word(typed, key))
             return;
         keel_suggestion_offer(&suggestion, key);
         keel_append(keys, sizeof keys, "%s%s", *keys ? ", " : "", key);

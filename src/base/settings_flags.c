@@ -47,7 +47,7 @@ static const struct keel_setting *find_negated_switch(const struct flag *flag)
 static const struct keel_foreign_flag *find_foreign(const struct flag *flag)
 {
     for (const struct keel_foreign_flag *foreign = keel_foreign_flags; foreign->name; foreign++)
-        if (keel_spells(flag->name, strlen(flag->name), foreign->name))
+        if (keel_is_word(flag->name, foreign->name))
             return foreign;
     return NULL;
 }

@@ -35,7 +35,7 @@ static int set_from_variable(struct keel_config *config, const struct keel_setti
         return keel_config_set(config, setting, is_true_or_1(value) ? "on" : "off", name, err);
     bool lenient = setting->lenient && strcmp(name, setting->variable) == 0;
     int rc = keel_config_set(config, setting, value, name, lenient ? NULL : err);
-    return rc != KEEL_OK && lenient ? keel_config_set(config, setting, setting->initial, name, err) : rc;
+    return rc != KEEL_OK && lenient ? keel_config_set(config, setting, setting->lenient, name, err) : rc;
 }
 
 static int read_dfs_key(struct keel_config *config, const struct keel_setting *setting,
@@ -89,10 +89,20 @@ static int apply_endpoint(struct keel_config *config, struct keel_error *err)
     return rc;
 }
 
+/* Whoever sets MindIO TFT's path expects its files there. */
+static int apply_log_path(struct keel_config *config, struct keel_error *err)
+{
+    const char *variable = keel_setting_named("log-dir")->variable;
+    if (keel_config_given(config, "log-mode") || is_blank(getenv(variable)))
+        return KEEL_OK;
+    return keel_config_set(config, keel_setting_named("log-mode"), "PER_PROC", variable, err);
+}
+
 static void warn_if_unknown(const char *name)
 {
-    static const char *const not_settings[] = {"KEEL_JOB_ID", "KEEL_AGENT", "KEEL_LIBRARY",
-                                               KEEL_TOKEN_VARIABLE};
+    static const char *const not_settings[] = {"KEEL_JOB_ID",       "KEEL_AGENT",        "KEEL_LIBRARY",
+                                               KEEL_TOKEN_VARIABLE, "KEEL_FAULT_KIND",   "KEEL_FAULT_RANKS",
+                                               "KEEL_FAULT_HOSTS",  "KEEL_FAULT_MESSAGE"};
     for (size_t i = 0; i < KEEL_COUNT_OF(not_settings); i++)
         if (strcmp(name, not_settings[i]) == 0)
             return;
@@ -137,6 +147,8 @@ static int complete_from_environment(struct keel_config *config, struct keel_err
     if (rc == KEEL_OK)
         rc = apply_endpoint(config, err);
     if (rc == KEEL_OK)
+        rc = apply_log_path(config, err);
+    if (rc == KEEL_OK)
         rc = keel_config_read_slurm(config, err);
     if (rc == KEEL_OK)
         rc = keel_config_reconcile(config, err);
@@ -164,6 +176,8 @@ int keel_config_load_rank(struct keel_config *config, struct keel_error *err)
     int rc = keel_config_load_defaults(config, err);
     if (rc == KEEL_OK)
         rc = read_environment(config, true, err);
+    if (rc == KEEL_OK)
+        rc = apply_log_path(config, err);
     if (rc == KEEL_OK)
         keel_config_force_progress_thread(config); /* its agent has warned of that */
     else

@@ -15,11 +15,6 @@
 
 #define NEWER_KEY "PMIxShareServerTopology" /* of later releases of Slurm; it has no effect here */
 
-static bool is_word(const char *text, const char *word)
-{
-    return keel_spells(text, strlen(text), word);
-}
-
 /* ---- Values ---- */
 
 /* Each of these turns a value into Keel's spelling, or gives NULL if Slurm would refuse it. */
@@ -27,7 +22,7 @@ static const char *translate_switch(const char *text)
 {
     static const char *const off_then_on[] = {"false", "true", "no", "yes", "0", "1", "down", "up"};
     for (size_t i = 0; i < KEEL_COUNT_OF(off_then_on); i++)
-        if (is_word(text, off_then_on[i]))
+        if (keel_is_word(text, off_then_on[i]))
             return i % 2 ? "on" : "off";
     return NULL;
 }
@@ -37,9 +32,9 @@ static const char *translate_number(const struct keel_setting *setting, const ch
 {
     char *end;
     uint64_t number = strtoull(text, &end, 0);
-    if (is_word(text, "INFINITE") || is_word(text, "UNLIMITED"))
+    if (keel_is_word(text, "INFINITE") || keel_is_word(text, "UNLIMITED"))
         number = UINT32_MAX;
-    else if (number <= UINT32_MAX && is_word(end, "k"))
+    else if (number <= UINT32_MAX && keel_is_word(end, "k"))
         number *= 1024;
     else if (*end)
         return NULL;
@@ -54,7 +49,7 @@ static const char *translate_number(const struct keel_setting *setting, const ch
 static bool is_choice(const struct keel_setting *setting, const char *text)
 {
     for (const char *const *choice = setting->choices; *choice; choice++)
-        if (is_word(text, *choice))
+        if (keel_is_word(text, *choice))
             return true;
     return false;
 }
@@ -94,7 +89,7 @@ const char *keel_mpi_spelling(const struct keel_config *config, const struct kee
 static const struct keel_setting *find_key(const char *key)
 {
     for (const struct keel_setting *setting = keel_settings; setting->name; setting++)
-        if (setting->mpi_key && is_word(key, setting->mpi_key))
+        if (setting->mpi_key && keel_is_word(key, setting->mpi_key))
             return setting;
     return NULL;
 }
@@ -116,7 +111,7 @@ static int on_pair(const struct keel_conf_reader *reader, const char *key, char 
 {
     const struct keel_setting *setting = find_key(key);
     if (!setting) {
-        if (!is_word(key, NEWER_KEY))
+        if (!keel_is_word(key, NEWER_KEY))
             warn_of_unknown(reader, key, where);
         return KEEL_OK;
     }

@@ -41,7 +41,7 @@ struct keel_setting {
     const char *mpi_key;  /* its key in mpi.conf */
     bool true_or_1;       /* in `variable` these two mean on, and anything else off */
     bool job_wide;        /* all nodes take the controller's value */
-    bool lenient;         /* there, a value that we do not know means the default */
+    const char *lenient;  /* what a value that we do not know means there */
     struct {
         const char *unit;
         int min, max;

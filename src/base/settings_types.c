@@ -11,11 +11,6 @@
 #define DIGITS "0123456789"
 #define NAME_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_" DIGITS
 
-static bool is_word(const char *text, const char *word)
-{
-    return keel_spells(text, strlen(text), word);
-}
-
 static bool made_of(const char *text, const char *letters)
 {
     return text[strspn(text, letters)] == '\0';
@@ -39,11 +34,11 @@ static void tidy_list(char *text)
 
 static bool parse_quantity(const struct keel_setting *setting, char *text, int64_t *number)
 {
-    if (is_word(text, "auto") && is_word(setting->initial, "auto")) {
+    if (keel_is_word(text, "auto") && keel_is_word(setting->initial, "auto")) {
         *number = KEEL_AUTO;
         return true;
     }
-    if (is_word(text, "never") && setting->may_be_never) {
+    if (keel_is_word(text, "never") && setting->may_be_never) {
         *number = KEEL_NEVER;
         return true;
     }
@@ -53,9 +48,9 @@ static bool parse_quantity(const struct keel_setting *setting, char *text, int64
 
 static bool parse_ranks(const struct keel_setting *setting, char *text, int64_t *number)
 {
-    if (is_word(text, "auto") || is_word(text, "cpu"))
+    if (keel_is_word(text, "auto") || keel_is_word(text, "cpu"))
         *number = keel_usable_cpus();
-    else if (is_word(text, "gpu"))
+    else if (keel_is_word(text, "gpu"))
         *number = keel_visible_gpus();
     else
         return parse_quantity(setting, text, number);
@@ -81,7 +76,7 @@ static bool parse_nodes(const struct keel_setting *setting, char *text, int64_t 
 static bool parse_choice(const struct keel_setting *setting, char *text, int64_t *number)
 {
     for (*number = 0; setting->choices[*number]; ++*number)
-        if (is_word(text, setting->choices[*number]))
+        if (keel_is_word(text, setting->choices[*number]))
             return true;
     return false;
 }
@@ -92,7 +87,7 @@ static bool parse_switch(const struct keel_setting *setting, char *text, int64_t
     static const char *const off_then_on[] = {"off", "on", "0", "1", "false", "true", "no", "yes"};
     for (size_t i = 0; i < KEEL_COUNT_OF(off_then_on); i++) {
         *number = (int64_t)(i % 2);
-        if (is_word(text, off_then_on[i]))
+        if (keel_is_word(text, off_then_on[i]))
             return true;
     }
     return false;

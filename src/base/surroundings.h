@@ -12,7 +12,11 @@ struct keel_surroundings {
     struct sigaction actions[SIGSYS + 1];
 };
 
-/* Sets each of at most 64 variables, given as name and value, unless the user has. */
+/* Sets each of at most 64 variables, given as name and value, unless the user has. Returns a bit for each
+ * that it has set. Other threads may read the environment meanwhile, but not change it. */
+uint64_t keel_surroundings_add(const char *const presets[][2], size_t count);
+
+/* The same, until the surroundings are restored. */
 void keel_surroundings_prepare(struct keel_surroundings *before, const char *const presets[][2],
                                size_t count);
 void keel_surroundings_restore(const struct keel_surroundings *before);

@@ -84,6 +84,11 @@ bool keel_spells(const char *text, size_t length, const char *word)
     return true;
 }
 
+bool keel_is_word(const char *text, const char *word)
+{
+    return keel_spells(text, strlen(text), word);
+}
+
 /* Levenshtein distance over the first LONGEST_WORD letters. */
 static size_t edit_distance(const char *from, const char *to)
 {

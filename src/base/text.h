@@ -17,6 +17,7 @@ void keel_trim(char *text);
 
 /* Whether text[0..length) is word, but for letter case and '_' in place of '-'. */
 bool keel_spells(const char *text, size_t length, const char *word);
+bool keel_is_word(const char *text, const char *word); /* the same for a whole string */
 
 /* The search for what a misspelt word meant: set `typed`, then offer each candidate. */
 struct keel_suggestion {

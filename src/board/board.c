@@ -57,6 +57,7 @@ void keel_board_init(struct keel_board *board, struct keel_layout layout, bool c
     board->node = layout.node;
     board->nodes = layout.nodes;
     memcpy(board->pages + ranks, layout.first_ranks, ((size_t)layout.nodes + 1) * sizeof(int32_t));
+    board->agent = getpid();
     board->crowded = crowded;
     board->born = keel_moment_now();
     board->epoch = 1;

@@ -163,6 +163,7 @@ struct keel_board {
     int ranks; /* on this node: they have the pages */
     int first_rank, world;
     int node, nodes;
+    pid_t agent;      /* the process that set the board up */
     char address[64]; /* the numeric IP address by which the other nodes' agents reach this one */
     bool crowded;     /* more ranks than processors: a spinning rank would hold up the one it waits for */
     struct keel_moment born;

@@ -57,6 +57,8 @@ struct keel_save {
     int world;
 };
 
+int keel_draft_path(const struct keel_save *save, char path_out[PATH_MAX], struct keel_error *err);
+
 /* Write and sync a rank's shard, making the directories if need be. `slot` is read with pread, and must hold
  * save->step until this returns. A shard that was written before is replaced. */
 int keel_shard_write(const struct keel_save *save, int rank, int slot, struct keel_progress *progress,

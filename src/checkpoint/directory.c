@@ -13,6 +13,7 @@
 #include "checkpoint/files.h"
 #include "checkpoint/format.h"
 
+#define DRAFT_PREFIX ".draft-"
 #define STEP_MARK "-step-"
 #define LISTED_NAME "%06" PRIu64 STEP_MARK "%" PRIu64
 
@@ -72,6 +73,11 @@ bool keel_is_checkpoint(const char *path)
            (keel_path(part, NULL, "%s/" KEEL_SHARD_NAME, path, 0) == KEEL_OK && access(part, F_OK) == 0);
 }
 
+int keel_draft_path(const struct keel_save *save, char path_out[PATH_MAX], struct keel_error *err)
+{
+    return keel_path(path_out, err, "%s/" DRAFT_PREFIX "%016" PRIx64, save->dir, save->draft);
+}
+
 static int choose_path(const struct keel_save *save, char path[PATH_MAX], struct keel_error *err)
 {
     struct keel_listed *list;
@@ -91,7 +97,7 @@ int keel_checkpoint_publish(const struct keel_save *save, const struct keel_shar
 {
     char draft[PATH_MAX];
     struct keel_error why;
-    int rc = keel_path(draft, err, "%s/" KEEL_DRAFT_NAME, save->dir, save->draft);
+    int rc = keel_draft_path(save, draft, err);
     if (rc == KEEL_OK && (rc = keel_shards_check(draft, shards, save->world, &why)) != KEEL_OK)
         return keel_fail(err, KEEL_ESYS, "%.900s%s", why.text,
                          rc == KEEL_EINVAL ? "; all nodes must share the checkpoint directory" : "");
@@ -124,7 +130,7 @@ static void remove_checkpoint(const char *path)
 void keel_checkpoint_discard(const struct keel_save *save)
 {
     char draft[PATH_MAX];
-    if (keel_path(draft, NULL, "%s/" KEEL_DRAFT_NAME, save->dir, save->draft) == KEEL_OK)
+    if (keel_draft_path(save, draft, NULL) == KEEL_OK)
         remove_checkpoint(draft);
 }
 
@@ -133,8 +139,8 @@ static void remove_drafts(const char *path)
     DIR *dir = opendir(path);
     for (const struct dirent *entry; dir && (entry = readdir(dir));) {
         struct keel_save save = {.dir = path};
-        if (strncmp(entry->d_name, KEEL_DRAFT_PREFIX, strlen(KEEL_DRAFT_PREFIX)) == 0 &&
-            keel_checksum_parse(entry->d_name + strlen(KEEL_DRAFT_PREFIX), &save.draft))
+        if (strncmp(entry->d_name, DRAFT_PREFIX, strlen(DRAFT_PREFIX)) == 0 &&
+            keel_checksum_parse(entry->d_name + strlen(DRAFT_PREFIX), &save.draft))
             keel_checkpoint_discard(&save);
     }
     if (dir)

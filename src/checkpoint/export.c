@@ -179,7 +179,7 @@ static int announce(struct joining *joining, const char *name, json_t *parts, co
                     struct keel_error *err)
 {
     (void)parts;
-    struct keel_span span = {joining->size, first->tensor.whole_size};
+    struct keel_byte_span span = {joining->size, first->tensor.whole_size};
     if (span.size > KEEL_LARGEST_STATE || (joining->size += span.size) > KEEL_LARGEST_STATE)
         return keel_fail(err, KEEL_EINVAL, "%s is damaged: its tensors are impossibly large",
                          first->shard->path);
@@ -189,7 +189,7 @@ static int announce(struct joining *joining, const char *name, json_t *parts, co
 
 /* Move a piece of a pool from a holder's shard: to `data`, or with that NULL to the output. */
 static int move_piece(struct joining *joining, const struct keel_contents *holder, uint64_t key,
-                      struct keel_span piece, char *data, struct keel_error *err)
+                      struct keel_byte_span piece, char *data, struct keel_error *err)
 {
     const struct keel_snapshot_pool *pool = keel_table_find(&holder->table, key);
     if (!pool || keel_overlap(pool->slice, piece).size != piece.size)

@@ -51,8 +51,8 @@ char *keel_name_unescape(const char *text)
     return name;
 }
 
-int keel_header_add(json_t *header, const char *name, const char *dtype, json_t *shape, struct keel_span span,
-                    struct keel_error *err)
+int keel_header_add(json_t *header, const char *name, const char *dtype, json_t *shape,
+                    struct keel_byte_span span, struct keel_error *err)
 {
     json_t *key = json_string(name);
     for (size_t number = 2; key && json_object_get(header, json_string_value(key)); number++) {

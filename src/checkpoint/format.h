@@ -10,8 +10,6 @@
 #define KEEL_CHECKPOINT_VERSION 1
 #define KEEL_MANIFEST "manifest.json"
 #define KEEL_SHARD_NAME "rank-%05d.safetensors"
-#define KEEL_DRAFT_PREFIX ".draft-"
-#define KEEL_DRAFT_NAME KEEL_DRAFT_PREFIX "%016" PRIx64
 
 /* What the safetensors package takes. */
 #define KEEL_LARGEST_HEADER 100000000
@@ -30,8 +28,8 @@ char *keel_name_escape(const char *name);
 char *keel_name_unescape(const char *text);
 
 /* List a tensor at `span` of the data, under a number too if its name is taken. Takes `shape`. */
-int keel_header_add(json_t *header, const char *name, const char *dtype, json_t *shape, struct keel_span span,
-                    struct keel_error *err);
+int keel_header_add(json_t *header, const char *name, const char *dtype, json_t *shape,
+                    struct keel_byte_span span, struct keel_error *err);
 
 /* Begin a safetensors file that will have `data_size` more bytes. */
 int keel_header_write(const json_t *header, const char *path, uint64_t data_size,

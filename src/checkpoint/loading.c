@@ -19,14 +19,14 @@ struct target {
 };
 
 static int deliver(const struct target *target, const struct keel_contents *source, const char *chunk,
-                   struct keel_span in_file, struct keel_error *err)
+                   struct keel_byte_span in_file, struct keel_error *err)
 {
     int rc = KEEL_OK;
     for (uint32_t scope = target->first_scope; rc == KEEL_OK && scope < target->end_scope; scope++) {
         const struct keel_snapshot_pool *from = &source->table.pools[scope], *to = &target->pools[scope];
-        struct keel_span wanted = keel_overlap(from->slice, to->slice);
+        struct keel_byte_span wanted = keel_overlap(from->slice, to->slice);
         uint64_t offset = keel_contents_offset(source, from) + (wanted.start - from->slice.start);
-        struct keel_span piece = keel_overlap((struct keel_span){offset, wanted.size}, in_file);
+        struct keel_byte_span piece = keel_overlap((struct keel_byte_span){offset, wanted.size}, in_file);
         if (piece.size > 0)
             rc = keel_memfd_write(target->slot, chunk + (piece.start - in_file.start), piece.size,
                                   to->start + (wanted.start - to->slice.start) + (piece.start - offset), err);
@@ -45,7 +45,7 @@ static int scan(const struct keel_checkpoint *checkpoint, const struct keel_cont
     int fd = -1, rc = hash && chunk ? keel_open_part(source->path, &fd, &size, err) : keel_fail_nomem(err);
     if (rc == KEEL_OK)
         XXH3_64bits_reset(hash);
-    for (struct keel_span piece = {0}; rc == KEEL_OK && piece.start < shard->size;
+    for (struct keel_byte_span piece = {0}; rc == KEEL_OK && piece.start < shard->size;
          piece.start += piece.size) {
         piece.size = KEEL_LESSER(shard->size - piece.start, KEEL_CHUNK);
         if ((rc = keel_read_part(fd, source->path, chunk, piece.size, piece.start, err)) != KEEL_OK)
@@ -125,7 +125,7 @@ static int load_others(const struct keel_checkpoint *checkpoint, int rank, int w
     uint64_t stride = donor->table.pools[KEEL_REPLICATED].stride;
     int rc = KEEL_OK;
     for (int other = 0; rc == KEEL_OK && other < checkpoint->world; other++) {
-        struct keel_span slice = {(uint64_t)other * stride, stride};
+        struct keel_byte_span slice = {(uint64_t)other * stride, stride};
         bool unread = slice.start >= target->pools[KEEL_REPLICATED].size && other % world == rank;
         if (other != donor->rank &&
             (unread || keel_overlap(slice, target->pools[KEEL_REPLICATED].slice).size > 0))

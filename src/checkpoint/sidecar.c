@@ -25,11 +25,6 @@ static int path_of(char path[PATH_MAX], const char *folder, int rank, struct kee
     return keel_path(path, err, "%s/rank-%05d.%s", folder, rank, kind.suffix);
 }
 
-int keel_draft_path(const struct keel_save *save, char path_out[PATH_MAX], struct keel_error *err)
-{
-    return keel_path(path_out, err, "%s/" KEEL_DRAFT_NAME, save->dir, save->draft);
-}
-
 int keel_sidecar_write(const struct keel_save *save, int rank, struct keel_sidecar kind, const void *data,
                        size_t size, struct keel_error *err)
 {

@@ -16,5 +16,3 @@ int keel_sidecar_write(const struct keel_save *save, int rank, struct keel_sidec
 int keel_sidecar_read(const char *folder, int rank, struct keel_sidecar kind, void **data_out,
                       size_t *size_out, struct keel_error *err);
 void keel_sidecar_remove(const char *folder, int rank, struct keel_sidecar kind);
-
-int keel_draft_path(const struct keel_save *save, char path_out[PATH_MAX], struct keel_error *err);

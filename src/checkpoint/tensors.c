@@ -17,7 +17,7 @@ static const struct {
               {"I16", 2},  {"F16", 2}, {"BF16", 2}, {"U32", 4},     {"I32", 4},     {"F32", 4},
               {"U64", 8},  {"I64", 8}, {"F64", 8},  {"C64", 8}};
 
-static int read_catalogue(const struct keel_contents *shard, struct keel_span span, json_t **list,
+static int read_catalogue(const struct keel_contents *shard, struct keel_byte_span span, json_t **list,
                           struct keel_error *err)
 {
     uint64_t size, offset = keel_contents_offset(shard, &shard->table.pools[KEEL_OWN]) + span.start;

@@ -60,7 +60,7 @@ static int add_piece(json_t *header, const struct keel_table *table, size_t regi
                      struct keel_error *err)
 {
     const struct keel_snapshot_entry *entry = &table->entries[region];
-    struct keel_span piece = keel_overlap(entry->span, table->pools[entry->scope].slice);
+    struct keel_byte_span piece = keel_overlap(entry->span, table->pools[entry->scope].slice);
     if (piece.size == 0)
         return KEEL_OK;
     uint64_t from = piece.start - entry->span.start;
@@ -73,7 +73,7 @@ static int add_piece(json_t *header, const struct keel_table *table, size_t regi
     }
     if (rc == KEEL_OK)
         rc = keel_header_add(header, part ? part : name, "U8", json_pack("[I]", (json_int_t)piece.size),
-                             (struct keel_span){*offset, piece.size}, err);
+                             (struct keel_byte_span){*offset, piece.size}, err);
     *offset += piece.size;
     free(part);
     free(name);
@@ -101,7 +101,7 @@ static int write_file(const struct keel_save *save, int rank, int slot, const st
 {
     char draft[PATH_MAX], path[PATH_MAX];
     struct keel_output *output;
-    int rc = keel_path(draft, err, "%s/" KEEL_DRAFT_NAME, save->dir, save->draft);
+    int rc = keel_draft_path(save, draft, err);
     if (rc != KEEL_OK || (rc = keel_path(path, err, "%s/" KEEL_SHARD_NAME, draft, rank)) != KEEL_OK ||
         (rc = keel_make_synced_dirs(draft, err)) != KEEL_OK ||
         (rc = begin(path, save, rank, table, progress, &output, err)) != KEEL_OK)

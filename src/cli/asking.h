@@ -5,7 +5,7 @@
 
 #include <keel/keel.h>
 
-#include "cli/inquiry.h"
+#include "cli/cli.h"
 
 #define KEEL_ASKING_HELP                                                                                     \
     "  --job ID        which job, if several run here: its id, or the start or end of it\n"

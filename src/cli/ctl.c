@@ -19,7 +19,7 @@ static const char help[] =
     "  upgrade         take those ranks back, on spare nodes; not exact\n"
     "  recover, retry, exit\n"
     "                  answer a job that waits for its manager's choice\n\n" KEEL_ASKING_HELP
-    "  --no-wait       return once the job has taken the order\n";
+    "  --no-wait       return once the job has taken the order; dump and reconfigure still wait\n";
 
 static const struct action {
     const char *name;

@@ -6,12 +6,12 @@
 #include "base/error.h"
 #include "checkpoint/files.h"
 #include "cli/cli.h"
-#include "cli/inquiry.h"
 
-static const char help[] = "Usage: keel export CHECKPOINT FILE\n"
+#define USAGE "keel export CHECKPOINT FILE"
+
+static const char help[] = "Usage: " USAGE "\n"
                            "Check a checkpoint, and join its shards into one plain safetensors file.\n"
-                           "Given a directory of checkpoints, it takes the newest whole one.\n\n"
-                           "  -o, --output FILE  another way to name the file\n";
+                           "Given a directory of checkpoints, it takes the newest whole one.\n";
 
 static int export_one(const char *path, const char *file, struct keel_error *err)
 {
@@ -58,21 +58,16 @@ static int export(const char *path, const char *file)
 
 int keel_cli_export(int argc, char **argv)
 {
-    const char *output = NULL, *wants_help = NULL;
-    const struct keel_cli_flag flags[] = {{"--output", true, &output}, {"-o", true, &output}, {0}};
-    const struct keel_cli_flag helps[] = {{"--help", false, &wants_help}, {"-h", false, &wants_help}, {0}};
-    int paths = 0;
-    for (int at = 0, status; at < argc; at++) {
-        if (argv[at][0] != '-')
-            argv[paths++] = argv[at];
-        else if ((status = keel_cli_read_flag(argc, argv, &at, flags, helps)) != 0)
-            return status;
+    for (int at = 0; at < argc; at++) {
+        if (strcmp(argv[at], "--help") == 0 || strcmp(argv[at], "-h") == 0) {
+            fputs(help, stdout);
+            return keel_cli_finish_output();
+        }
+        if (argv[at][0] == '-')
+            return keel_cli_fail(KEEL_CLI_BAD_USAGE, "unknown flag %s; name the file second: " USAGE,
+                                 argv[at]);
     }
-    if (wants_help) {
-        fputs(help, stdout);
-        return keel_cli_finish_output();
-    }
-    if (paths != (output ? 1 : 2))
-        return keel_cli_fail(KEEL_CLI_BAD_USAGE, "name a checkpoint and a file: keel export CHECKPOINT FILE");
-    return export(argv[0], output ? output : argv[1]);
+    if (argc != 2)
+        return keel_cli_fail(KEEL_CLI_BAD_USAGE, "name a checkpoint and a file: " USAGE);
+    return export(argv[0], argv[1]);
 }

@@ -1,13 +1,11 @@
 #include "cli/inquiry.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "base/allocate.h"
-#include "base/text.h"
 #include "cli/cli.h"
 
 enum { MOST_THREADS = 1024, USUAL_WIDTH = 120 };
@@ -17,34 +15,6 @@ struct words {
     size_t path_count, rule_count, ignore_count;
     const char *threads, *help;
 };
-
-static const struct keel_cli_flag *find_flag(const struct keel_cli_flag *flags, const char *word,
-                                             struct keel_suggestion *suggestion)
-{
-    for (; flags->name; flags++) {
-        if (keel_spells(word, strcspn(word, "="), flags->name))
-            return flags;
-        keel_suggestion_offer(suggestion, flags->name);
-    }
-    return NULL;
-}
-
-int keel_cli_read_flag(int argc, char **argv, int *at, const struct keel_cli_flag *own,
-                       const struct keel_cli_flag *shared)
-{
-    const char *word = argv[*at], *equals = strchr(word, '=');
-    struct keel_suggestion suggestion = {.typed = word};
-    const struct keel_cli_flag *flag = find_flag(own, word, &suggestion);
-    if (!flag && !(flag = find_flag(shared, word, &suggestion)))
-        return keel_cli_fail(KEEL_CLI_BAD_USAGE, "unknown flag %s; %s%s", word,
-                             suggestion.nearest ? "the nearest is " : "--help lists the flags",
-                             suggestion.nearest ? suggestion.nearest : "");
-    if (flag->takes_value ? (equals ? !equals[1] : *at + 1 == argc) : equals != NULL)
-        return keel_cli_fail(KEEL_CLI_BAD_USAGE, "%s %s value", flag->name,
-                             flag->takes_value ? "needs a" : "takes no");
-    *flag->value = !flag->takes_value ? flag->name : equals ? equals + 1 : argv[++*at];
-    return 0;
-}
 
 static int read_flag(int argc, char **argv, int *at, const struct keel_cli_flag *own, struct words *words)
 {
@@ -123,23 +93,4 @@ struct keel_screen keel_cli_screen(FILE *stream)
         return (struct keel_screen){.width = USUAL_WIDTH};
     return (struct keel_screen){.width = size.ws_col ? size.ws_col : USUAL_WIDTH,
                                 .colour = !(plain && *plain) && kind && strcmp(kind, "dumb") != 0};
-}
-
-FILE *keel_cli_open_output(const char *path)
-{
-    FILE *out = strcmp(path, "-") == 0 ? stdout : fopen(path, "we");
-    if (!out)
-        keel_cli_fail(0, "cannot write %s: %s", path, strerror(errno));
-    return out;
-}
-
-bool keel_cli_close_output(FILE *out, const char *path)
-{
-    if (out == stdout)
-        return keel_cli_finish_output() == 0;
-    bool failed = ferror(out);
-    if (fclose(out) == 0 && !failed)
-        return true;
-    keel_cli_fail(0, "cannot write %s: %s", path, strerror(errno));
-    return false;
 }

@@ -1,8 +1,10 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/text.h"
 #include "cli/asking.h"
 #include "cli/cli.h"
+#include "cli/inquiry.h"
 #include "status/status.h"
 
 static const char help[] =
@@ -77,7 +79,7 @@ static int show(const char *job_id, void *context)
 
 static bool has_flag(int argc, char **argv, const char *flag)
 {
-    while (argc > 0 && strcmp(argv[argc - 1], flag) != 0)
+    while (argc > 0 && !keel_spells(argv[argc - 1], strlen(argv[argc - 1]), flag))
         argc--;
     return argc > 0;
 }

@@ -2,7 +2,6 @@
 
 #include "base/allocate.h"
 #include "cli/cli.h"
-#include "cli/inquiry.h"
 #include "diagnose/trace.h"
 
 static const char help[] =

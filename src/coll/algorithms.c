@@ -356,3 +356,17 @@ int keel_request_plan(struct keel_request *request, struct keel_error *err)
     request->label.rounds = (uint32_t)request->rounds;
     return rc;
 }
+
+static_assert(KEEL_SLOT_TINY <= KEEL_LESSER(DIRECT_ALLREDUCE, SMALLEST_PIECE), "what is tiny is not cut up");
+
+bool keel_op_produce_tiny(const struct keel_group *group, const struct keel_op *op)
+{
+    const struct keel_algorithm *algorithm = &algorithms[op->kind];
+    size_t bytes = op->count * keel_type_size(op->type);
+    bool all_share = algorithm->produce == share;
+    if ((!all_share && algorithm->produce != share_from_root) || op->in_counts || bytes > KEEL_SLOT_TINY)
+        return false;
+    if (bytes > 0 && (all_share || op->root == group->rank))
+        memcpy(keel_slot_payload(keel_group_slot(group, group->rank, 0), bytes), op->in, bytes);
+    return true;
+}

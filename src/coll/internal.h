@@ -56,6 +56,7 @@ struct keel_engine {
         int rank;
         int64_t tell_at;
     } awaited; /* by the last one-sided wait that was shown */
+    int64_t agent_look_due_ns;
     /* In a job of several nodes only: */
     struct keel_post *post;
     struct keel_namesake *namesakes;
@@ -208,6 +209,10 @@ static inline struct keel_slot *keel_group_slot(const struct keel_group *group, 
 
 /* algorithms.c: choose the algorithm and its rounds. */
 int keel_request_plan(struct keel_request *request, struct keel_error *err);
+
+/* If the plan would be one round of one tiny piece: fill the group's next slot, which must be free, as that
+ * round would. Returns whether it has. */
+bool keel_op_produce_tiny(const struct keel_group *group, const struct keel_op *op);
 
 /* rounds.c */
 bool keel_group_advance(struct keel_lane *lane);

@@ -48,15 +48,10 @@ static bool try_produce(struct keel_group *group, struct keel_request *request)
 
 bool keel_group_send_ahead(struct keel_group *group, const struct keel_op *op)
 {
-    bool shares = op->kind == KEEL_CALL_ALLREDUCE || op->kind == KEEL_CALL_ALLGATHER ||
-                  op->kind == KEEL_CALL_BROADCAST || op->kind == KEEL_CALL_BARRIER;
-    size_t bytes = op->count * keel_type_size(op->type);
-    if (!shares || bytes > KEEL_SLOT_TINY || !group->segment.memory || group->broken ||
-        group->only_announces || !slot_is_free(group, group->next_round))
+    if (!group->segment.memory || group->broken || group->only_announces ||
+        !slot_is_free(group, group->next_round) || !keel_op_produce_tiny(group, op))
         return false;
     struct keel_slot *slot = keel_group_slot(group, group->rank, 0);
-    if (bytes > 0 && (op->kind != KEEL_CALL_BROADCAST || op->root == group->rank))
-        memcpy(slot->tiny, op->in, bytes);
     slot->label =
         (struct keel_label){keel_op_call(group, op), .rounds = 1, .stamp = group->lane.engine->stamp};
     keel_slot_publish(slot, group->next_round);

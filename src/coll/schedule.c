@@ -97,17 +97,17 @@ static size_t rounds_per_piece(const struct keel_shape *shape)
     return is_all_to_all(shape) ? keel_divide_up((size_t)shape->size, PARTNERS_IN_A_ROUND) : 1;
 }
 
-static struct keel_span piece_of(const struct planner *planner, const size_t *offsets, int rank)
+static struct keel_extent piece_of(const struct planner *planner, const size_t *offsets, int rank)
 {
     const struct keel_shape *shape = planner->shape;
-    struct keel_span part = keel_part_of(offsets, shape->bytes, rank);
+    struct keel_extent part = keel_part_of(offsets, shape->bytes, rank);
     size_t piece = piece_size(shape);
     size_t skipped = KEEL_LESSER(planner->round / rounds_per_piece(shape) * piece, part.size);
-    return (struct keel_span){part.offset + skipped, KEEL_LESSER(piece, part.size - skipped)};
+    return (struct keel_extent){part.offset + skipped, KEEL_LESSER(piece, part.size - skipped)};
 }
 
 /* Of a buffer that holds just this member's part. */
-static struct keel_span own_piece(const struct planner *planner)
+static struct keel_extent own_piece(const struct planner *planner)
 {
     return piece_of(planner, NULL, 0);
 }
@@ -166,16 +166,16 @@ static int reversed(int number, int bits)
 }
 
 /* All the stripes whose numbers end in these low `bits` bits. */
-static struct keel_span stripes_of(const struct planner *planner, int low, int bits)
+static struct keel_extent stripes_of(const struct planner *planner, int low, int bits)
 {
     const size_t *edge = planner->edges + reversed(low, planner->levels);
-    return (struct keel_span){*edge, edge[1 << (planner->levels - bits)] - *edge};
+    return (struct keel_extent){*edge, edge[1 << (planner->levels - bits)] - *edge};
 }
 
 /* What this member and one of the sibling's share out between them. */
 struct swap {
     int peer;
-    struct keel_span kept, given;
+    struct keel_extent kept, given;
 };
 
 static struct swap swap_of(const struct planner *planner, int level, int held)
@@ -244,7 +244,7 @@ static void spread(struct planner *planner, struct keel_place data)
         for (int kind = KEEL_STEP_SEND; kind <= KEEL_STEP_RECEIVE && sibling_of(shape, level) >= 0; kind++) {
             for (int held = -1; (held = next_held(shape, level, held)) >= 0;) {
                 struct swap swap = swap_of(planner, level, held);
-                struct keel_span span = kind == KEEL_STEP_SEND ? swap.kept : swap.given;
+                struct keel_extent span = kind == KEEL_STEP_SEND ? swap.kept : swap.given;
                 transfer(planner, kind, swap.peer, past(data, span.offset), span.size);
             }
         }
@@ -282,7 +282,7 @@ static void plan_reduce(struct planner *planner, size_t size)
         has_output && shape->widening == 1 ? out : borrow(planner, size * shape->widening);
     fold(planner, in, sums);
     for (int held = -1; (held = next_held(shape, planner->levels, held)) >= 0;) {
-        struct keel_span span = stripes_of(planner, held, planner->levels);
+        struct keel_extent span = stripes_of(planner, held, planner->levels);
         convert(planner, KEEL_STEP_FINISH, past(out, span.offset), past(sums, span.offset * shape->widening),
                 span.size);
     }
@@ -294,7 +294,7 @@ static void plan_reduce(struct planner *planner, size_t size)
 static void copy_pieces(struct planner *planner, struct keel_place stripes, bool packing)
 {
     for (int rank = 0; rank < planner->shape->size; rank++) {
-        struct keel_span piece = piece_of(planner, planner->shape->in_offsets, rank);
+        struct keel_extent piece = piece_of(planner, planner->shape->in_offsets, rank);
         struct keel_place stripe = past(stripes, stripes_of(planner, rank, planner->levels).offset);
         struct keel_place part = {packing ? KEEL_IN : KEEL_OUT, piece.offset};
         convert(planner, KEEL_STEP_COPY, packing ? stripe : part, packing ? part : stripe, piece.size);
@@ -323,7 +323,7 @@ static void relay(struct planner *planner, struct keel_place stripes, bool gathe
 static void plan_rooted(struct planner *planner)
 {
     const struct keel_shape *shape = planner->shape;
-    struct keel_span own = own_piece(planner);
+    struct keel_extent own = own_piece(planner);
     struct keel_place pieces = borrow(planner, own.size * (size_t)shape->size);
     struct keel_place mine = past(pieces, own.size * (size_t)shape->rank);
     bool gathering = shape->kind == KEEL_CALL_GATHER;
@@ -350,8 +350,8 @@ static void plan_all_to_all(struct planner *planner)
     for (int kind = KEEL_STEP_SEND; kind <= KEEL_STEP_RECEIVE; kind++) {
         for (int turn = first; turn < KEEL_LESSER(first + PARTNERS_IN_A_ROUND, shape->size); turn++) {
             int peer = (turn - shape->rank + shape->size) % shape->size;
-            struct keel_span out = piece_of(planner, shape->out_offsets, peer),
-                             in = piece_of(planner, shape->in_offsets, peer);
+            struct keel_extent out = piece_of(planner, shape->out_offsets, peer),
+                               in = piece_of(planner, shape->in_offsets, peer);
             struct keel_place to = {KEEL_OUT, out.offset}, from = {KEEL_IN, in.offset};
             if (peer == shape->rank) {
                 convert(planner, KEEL_STEP_COPY, to, from, kind == KEEL_STEP_RECEIVE ? out.size : 0);
@@ -373,7 +373,7 @@ static void plan_striped(struct planner *planner)
 {
     const struct keel_shape *shape = planner->shape;
     size_t size = lay_out_stripes(planner);
-    struct keel_span own = own_piece(planner), stripe = stripes_of(planner, shape->rank, planner->levels);
+    struct keel_extent own = own_piece(planner), stripe = stripes_of(planner, shape->rank, planner->levels);
     if (shape->kind == KEEL_CALL_BROADCAST) {
         spread(planner, (struct keel_place){KEEL_OUT, own.offset});
     } else if (has_one_part(shape)) {

@@ -16,15 +16,15 @@ struct keel_shape {
     bool in_place;                          /* in equals out */
 };
 
-struct keel_span {
+struct keel_extent {
     size_t offset, size;
 };
 
 /* A member's part, in a buffer that holds all the parts. */
-static inline struct keel_span keel_part_of(const size_t *offsets, size_t bytes, int rank)
+static inline struct keel_extent keel_part_of(const size_t *offsets, size_t bytes, int rank)
 {
-    return offsets ? (struct keel_span){offsets[rank], offsets[rank + 1] - offsets[rank]}
-                   : (struct keel_span){(size_t)rank * bytes, bytes};
+    return offsets ? (struct keel_extent){offsets[rank], offsets[rank + 1] - offsets[rank]}
+                   : (struct keel_extent){(size_t)rank * bytes, bytes};
 }
 
 /* The tree over group ranks has this many levels. At level k, subtrees of 2^k ranks meet their siblings. */

@@ -10,7 +10,8 @@ static bool has_parcel(const struct keel_step *step)
 
 static char *locate(const struct keel_task *task, const struct keel_round *round, struct keel_place place)
 {
-    char *buffers[] = {[KEEL_IN] = (char *)task->in, [KEEL_OUT] = task->out, [KEEL_SCRATCH] = round->scratch};
+    char *scratch = round->scratch + -(uintptr_t)round->scratch % KEEL_CACHE_LINE;
+    char *buffers[] = {[KEEL_IN] = (char *)task->in, [KEEL_OUT] = task->out, [KEEL_SCRATCH] = scratch};
     return buffers[place.buffer] + place.offset;
 }
 
@@ -19,13 +20,15 @@ static uint64_t tag_of(const struct keel_task *task, size_t number)
     return task->group->name + KEEL_CHANNEL_ROUNDS + number % KEEL_ROUNDS_AT_ONCE;
 }
 
-/* The contents are not kept. Returns NULL, with *room 0, for lack of memory. */
+/* The contents are not kept. Returns NULL, with *room 0, for lack of memory.
+ * There is a cache line to spare, for alignment. glibc's aligned_alloc needs a larger hole than the same call
+ * has left before, so with it the heap could grow by these buffers in every epoch. */
 static void *enlarge(void *memory, size_t *room, size_t size)
 {
     if (memory && size <= *room)
         return memory;
     free(memory);
-    memory = aligned_alloc(KEEL_CACHE_LINE, keel_round_up(size + 1, KEEL_CACHE_LINE));
+    memory = malloc(size + KEEL_CACHE_LINE);
     *room = memory ? size : 0;
     return memory;
 }

@@ -100,14 +100,14 @@ static bool is_small(const struct keel_shape *shape, size_t capacity)
 static void deliver(const struct keel_task *task, const char *whole)
 {
     const struct keel_shape *shape = &task->shape;
-    struct keel_span part = keel_part_of(shape->in_offsets, shape->bytes, shape->rank);
+    struct keel_extent part = keel_part_of(shape->in_offsets, shape->bytes, shape->rank);
     switch (shape->kind) {
     case KEEL_CALL_ALLTOALL:
         for (size_t rank = 0; part.size > 0 && rank < (size_t)shape->size; rank++)
             memcpy(task->out + rank * part.size, whole + rank * all_parts(shape) + part.offset, part.size);
         return;
     case KEEL_CALL_BROADCAST:
-        part = (struct keel_span){0, shape->rank == shape->root ? 0 : shape->bytes};
+        part = (struct keel_extent){0, shape->rank == shape->root ? 0 : shape->bytes};
         break;
     case KEEL_CALL_REDUCE:
     case KEEL_CALL_ALLREDUCE:
@@ -116,7 +116,7 @@ static void deliver(const struct keel_task *task, const char *whole)
     case KEEL_CALL_GATHER:
     case KEEL_CALL_ALLGATHER:
     case KEEL_CALL_ALLGATHERV:
-        part = (struct keel_span){0, all_parts(shape)};
+        part = (struct keel_extent){0, all_parts(shape)};
         break;
     default:
         break;

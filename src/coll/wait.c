@@ -31,6 +31,17 @@ static void sleep_on_bell(struct keel_engine *engine, uint32_t ticket, int64_t l
         engine->orphaned = true;
 }
 
+/* With the engine locked. A caller that only polls never sleeps, and its next call is to fail. */
+static void look_for_agent(struct keel_engine *engine)
+{
+    int64_t now = keel_now();
+    if (now < engine->agent_look_due_ns)
+        return;
+    engine->agent_look_due_ns = now + LONGEST_SLEEP;
+    if (keel_client_lost(engine->client))
+        engine->orphaned = true;
+}
+
 static bool may_spin(const struct keel_engine *engine, const struct pace *pace)
 {
     return !engine->board->crowded && pace->spins < SPINS;
@@ -165,6 +176,8 @@ bool keel_request_await(struct keel_request *request, int64_t deadline, const _A
         request->brief &= may_spin(engine, &pace);
         patient = pause_unlocked(engine, &pace, deadline);
     }
+    if (request->status == KEEL_PENDING)
+        look_for_agent(engine);
     return request->status != KEEL_PENDING;
 }
 
@@ -236,6 +249,8 @@ int keel_engine_await_rank(struct keel_engine *engine, struct keel_awaiting *awa
             break;
         patient = pause_unlocked(engine, &pace, wakes ? awaiting->wake_at : awaiting->deadline) || wakes;
     }
+    if (rc == KEEL_PENDING)
+        look_for_agent(engine);
     if (shown || engine->showing)
         keel_awaiting_end(engine, rc);
     pthread_mutex_unlock(&engine->lock);

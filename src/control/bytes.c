@@ -35,6 +35,18 @@ void keel_bytes_free(struct keel_bytes *bytes)
     *bytes = (struct keel_bytes){0};
 }
 
+bool keel_queue_take(struct keel_queue *queue, void *entry, size_t size)
+{
+    if (queue->taken == queue->bytes.size) {
+        keel_bytes_free(&queue->bytes);
+        queue->taken = 0;
+        return false;
+    }
+    memcpy(entry, queue->bytes.data + queue->taken, size);
+    queue->taken += size;
+    return true;
+}
+
 struct keel_blob *keel_blob_of(const void *data, size_t size)
 {
     struct keel_blob *blob = keel_blob_create(size);

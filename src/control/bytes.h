@@ -1,4 +1,4 @@
-/* Growing arrays, and runs of items in them. */
+/* Growing arrays, queues, and runs of items in them. */
 #pragma once
 
 #include "base/allocate.h"
@@ -15,6 +15,14 @@ void *keel_bytes_insert(struct keel_bytes *bytes, size_t offset, size_t size);
 void keel_bytes_append(struct keel_bytes *bytes, const void *data, size_t size);
 void keel_bytes_remove(struct keel_bytes *bytes, size_t offset, size_t size);
 void keel_bytes_free(struct keel_bytes *bytes);
+
+/* Entries of one size, appended to `bytes`. It holds no memory once a take has found it empty. */
+struct keel_queue {
+    struct keel_bytes bytes;
+    size_t taken;
+};
+
+bool keel_queue_take(struct keel_queue *queue, void *entry, size_t size);
 
 struct keel_blob *keel_blob_of(const void *data, size_t size);
 

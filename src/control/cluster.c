@@ -127,7 +127,7 @@ static void settle(struct keel_cluster *c)
 {
     keel_outbox_send(c);
     do {
-        for (struct keel_entry own; keel_queue_take(&c->own_packets, &own); keel_entry_drop(&own))
+        for (struct keel_entry own; keel_queue_take(&c->own_packets, &own, sizeof own); keel_entry_drop(&own))
             if (!c->over)
                 on_packet(c, &own.duty.packet);
         if (c->over)
@@ -137,7 +137,7 @@ static void settle(struct keel_cluster *c)
         if (c->controller)
             keel_controller_advance(c);
         keel_outbox_send(c);
-    } while (c->own_packets.entries.size > 0);
+    } while (c->own_packets.bytes.size > 0);
 }
 
 struct keel_cluster *keel_cluster_create(const struct keel_cluster_options *options, int64_t now_ns)
@@ -161,7 +161,8 @@ void keel_cluster_destroy(struct keel_cluster *c)
         return;
     do
         keel_entry_drop(&c->current);
-    while (keel_queue_take(&c->duties, &c->current) || keel_queue_take(&c->own_packets, &c->current));
+    while (keel_queue_take(&c->duties, &c->current, sizeof c->current) ||
+           keel_queue_take(&c->own_packets, &c->current, sizeof c->current));
     keel_founding_drop(c);
     keel_campaign_drop(c);
     keel_controller_drop(c);
@@ -235,7 +236,7 @@ void keel_cluster_on_hangup(struct keel_cluster *c, int64_t now_ns, int node, ui
 bool keel_cluster_next(struct keel_cluster *c, struct keel_duty *duty)
 {
     keel_entry_drop(&c->current);
-    if (!keel_queue_take(&c->duties, &c->current))
+    if (!keel_queue_take(&c->duties, &c->current, sizeof c->current))
         return false;
     *duty = c->current.duty;
     return true;

@@ -24,6 +24,7 @@ struct keel_cluster_options {
     struct keel_policy policy;
     bool dumps;   /* a fault that is not recovered from is worth a checkpoint */
     bool resumes; /* checkpoints of an earlier job are to be looked for */
+    bool returns; /* this agent has been a member before */
     int64_t tick_ns;
     int64_t reach_ns;   /* how long a joiner tries to get an answer */
     int64_t join_ns;    /* how long the founder waits for all nodes */

@@ -9,19 +9,7 @@ static void enqueue(struct keel_queue *queue, struct keel_duty duty, struct keel
 {
     struct keel_entry entry = {duty, keel_blob_share(held)};
     keel_blob_share(duty.packet.blob);
-    keel_bytes_append(&queue->entries, &entry, sizeof entry);
-}
-
-bool keel_queue_take(struct keel_queue *queue, struct keel_entry *entry)
-{
-    if (queue->taken == queue->entries.size) {
-        keel_bytes_free(&queue->entries);
-        queue->taken = 0;
-        return false;
-    }
-    memcpy(entry, queue->entries.data + queue->taken, sizeof *entry);
-    queue->taken += sizeof *entry;
-    return true;
+    keel_bytes_append(&queue->bytes, &entry, sizeof entry);
 }
 
 void keel_entry_drop(struct keel_entry *entry)

@@ -2,18 +2,6 @@
 #include "control/fence_internal.h"
 
 #include <stdlib.h>
-#include <string.h>
-
-static bool take(struct keel_fence_queue *queue, void *item, size_t size)
-{
-    if (queue->taken == queue->bytes.size) {
-        queue->taken = queue->bytes.size = 0;
-        return false;
-    }
-    memcpy(item, queue->bytes.data + queue->taken, size);
-    queue->taken += size;
-    return true;
-}
 
 static void drop_fence(struct keel_fence **at)
 {
@@ -41,12 +29,10 @@ void keel_fences_destroy(struct keel_fences *fences)
         return;
     while (fences->all)
         drop_fence(&fences->all);
-    for (struct keel_fence_packet packet; take(&fences->packets, &packet, sizeof packet);)
+    for (struct keel_fence_packet packet; keel_queue_take(&fences->packets, &packet, sizeof packet);)
         keel_blob_drop(packet.blob);
     for (struct keel_fence_end end; keel_fences_next_end(fences, &end); keel_blob_drop(end.absent))
         keel_blob_drop(end.whole);
-    keel_bytes_free(&fences->packets.bytes);
-    keel_bytes_free(&fences->ends.bytes);
     free(fences);
 }
 
@@ -181,7 +167,7 @@ bool keel_fences_need_ticks(const struct keel_fences *fences)
 
 bool keel_fences_next_packet(struct keel_fences *fences, struct keel_fence_packet *packet)
 {
-    while (take(&fences->packets, packet, sizeof *packet)) {
+    while (keel_queue_take(&fences->packets, packet, sizeof *packet)) {
         if (packet->to != packet->from)
             return true;
         keel_fences_on_packet(fences, packet);
@@ -192,5 +178,5 @@ bool keel_fences_next_packet(struct keel_fences *fences, struct keel_fence_packe
 
 bool keel_fences_next_end(struct keel_fences *fences, struct keel_fence_end *end)
 {
-    return take(&fences->ends, end, sizeof *end);
+    return keel_queue_take(&fences->ends, end, sizeof *end);
 }

@@ -44,16 +44,11 @@ struct keel_fence_roll {
     struct keel_blob *verdict;
 };
 
-struct keel_fence_queue {
-    struct keel_bytes bytes;
-    size_t taken;
-};
-
 struct keel_fences {
     uint32_t era;
     int place;
     struct keel_fence *all;
-    struct keel_fence_queue packets, ends;
+    struct keel_queue packets, ends;
 };
 
 struct keel_fence {

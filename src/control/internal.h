@@ -10,11 +10,6 @@
 /* What is known of a member that does not answer. Only KEEL_REPLACED is proof that it will never again. */
 enum keel_absence { KEEL_PRESENT, KEEL_SILENT, KEEL_REFUSING, KEEL_REPLACED };
 
-struct keel_queue {
-    struct keel_bytes entries;
-    size_t taken; /* bytes */
-};
-
 struct keel_entry {
     struct keel_duty duty;
     struct keel_blob *held; /* what its news or text lies in */
@@ -136,7 +131,6 @@ void keel_exit(struct keel_cluster *c, int status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 void keel_exit_quietly(struct keel_cluster *c, int status);
 void keel_rejoin(struct keel_cluster *c);
-bool keel_queue_take(struct keel_queue *queue, struct keel_entry *entry);
 void keel_entry_drop(struct keel_entry *entry);
 
 /* roles.c */

@@ -168,9 +168,14 @@ static void founding_tick(struct keel_cluster *c)
 {
     struct keel_founding *founding = c->founding;
     bool late = (founding->waited_ns += c->options.tick_ns) >= c->options.join_ns;
+    bool is_alone = founding->workers + founding->spares == 1 && !is_invited(c);
+    char waited[32];
     if (founding->workers == places_of(c)) {
         founding->ticks_complete = late ? TICKS_FOR_SPARES : founding->ticks_complete + 1;
         found_if_complete(c);
+    } else if (c->options.returns && is_alone && founding->waited_ns > c->options.reach_ns) {
+        keel_exit(c, KEEL_EXIT_FAILED, "no answer from the job within %s",
+                  keel_format_duration(waited, c->options.reach_ns));
     } else if (late) {
         give_up_founding(c);
     }

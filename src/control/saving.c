@@ -41,9 +41,12 @@ struct keel_save_result keel_saving_result(struct keel_saving *saving, enum keel
     }
     bool worthwhile =
         saving->why == KEEL_SAVE_STOP || (saving->why == KEEL_SAVE_CRASH && !saving->was_loaded);
-    return (struct keel_save_result){saving->why, outcome,
-                                     worthwhile && outcome != KEEL_SAVE_FAILED && saving->on_disk.written_in,
-                                     saving->on_disk};
+    bool is_found =
+        outcome != KEEL_SAVE_FAILED && saving->on_disk.written_in && saving->retry != KEEL_RETRY_ELSEWHERE;
+    return (struct keel_save_result){.why = saving->why,
+                                     .outcome = outcome,
+                                     .resumable = worthwhile && is_found,
+                                     .on_disk = saving->on_disk};
 }
 
 /* `report`, which may be NULL, has the path or says what has failed. */
@@ -79,6 +82,22 @@ static void survey(struct keel_cluster *c)
     ask_holders(c->controller, false);
     if (c->controller->poll.waiting == 0)
         finish(c, KEEL_SAVE_NOTHING, NULL);
+}
+
+/* The snapshots end with the job, so its last save is tried twice. */
+static void fail(struct keel_cluster *c, const struct keel_item *report)
+{
+    struct keel_saving *saving = saving_of(c);
+    if (saving->why < KEEL_SAVE_STOP || saving->retry || !report->answer.retry) {
+        finish(c, KEEL_SAVE_FAILED, report);
+        return;
+    }
+    struct keel_save_result result = keel_saving_result(saving, KEEL_SAVE_FAILED, saving->chosen);
+    result.retry = saving->retry = report->answer.retry;
+    keel_draft_announce(&c->controller->draft, (struct keel_item){.kind = KEEL_ITEM_SAVED, .saved = result},
+                        keel_item_text(report), report->size);
+    saving->concluded++;
+    survey(c);
 }
 
 static void begin(struct keel_cluster *c, enum keel_save_reason why, uint64_t due)
@@ -246,7 +265,7 @@ static void on_holders_answer(struct keel_cluster *c, int place, const struct ke
     poll->places[place].state = KEEL_ANSWERED;
     poll->places[place].answer = report->answer;
     if (report->answer.failed && saving_of(c)->why)
-        finish(c, KEEL_SAVE_FAILED, report);
+        fail(c, report);
     else if (poll->waiting > 0)
         return;
     else if (saving_of(c)->phase == KEEL_SAVING_SURVEY)
@@ -262,7 +281,10 @@ static void on_publishers_answer(struct keel_cluster *c, const struct keel_item 
     struct keel_saving *saving = saving_of(c);
     enum keel_save_outcome outcome = report->answer.failed ? KEEL_SAVE_FAILED : KEEL_SAVE_PUBLISHED;
     if (!saving->overtaken) {
-        finish(c, outcome, report);
+        if (report->answer.failed)
+            fail(c, report);
+        else
+            finish(c, outcome, report);
         return;
     }
     enum keel_save_reason next = saving->why;

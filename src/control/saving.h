@@ -4,6 +4,7 @@
  * gone or has nothing yet, by the next place's from the copies that it keeps. The loss of a node that still
  * owes its part begins the survey again, and so does a new controller. Agents do not write a shard twice.
  * Publishing is always let finish: it takes the draft away, and removes all others.
+ * If the job's last save fails, it begins once more with the survey, in a new draft.
  *
  * In a load each holder takes the newest checkpoint whose shards it finds sound. If they differ, all try
  * again at or below the oldest. */

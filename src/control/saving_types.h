@@ -31,12 +31,20 @@ enum keel_saving_phase {
     KEEL_SAVING_LOADING,    /* no rank starts; holders load the newest sound checkpoint below `ceiling` */
 };
 
+/* The job's last save gets a second try. The node that has failed says where. */
+enum keel_save_retry {
+    KEEL_RETRY_NONE,
+    KEEL_RETRY_THERE,
+    KEEL_RETRY_ELSEWHERE, /* where the same command would not find it */
+};
+
 struct keel_saving {
     uint32_t round; /* rises with each new task for the members */
     uint8_t phase, why;
     uint8_t was_loaded; /* the job has published nothing since it began */
     uint8_t overtaken;  /* the reason of a save that is still being published ahead of the one for `why` */
     uint32_t concluded; /* counts the saves that are over */
+    uint8_t retry;      /* from the second try on */
     /* In a survey, the step that is due. In a load, the epoch by which the loaded snapshot is to go. */
     struct keel_generation chosen;
     struct keel_generation on_disk; /* the last that was published or loaded */
@@ -56,6 +64,7 @@ struct keel_loaded {
 struct keel_saving_answer {
     uint32_t round;
     uint8_t failed;                /* the text says why */
+    uint8_t retry;                 /* what is worth trying after that */
     uint8_t unsettled;             /* a rank is still writing a snapshot, and another answer follows */
     uint8_t misses_checkpoint;     /* what the view has as on disk is no longer there */
     struct keel_holding own, ward; /* the first is empty until a new holder has fetched all */
@@ -73,6 +82,7 @@ enum keel_save_outcome {
 struct keel_save_result {
     uint8_t why, outcome;
     uint8_t resumable;              /* the job ends with KEEL_EXIT_SAVED */
+    uint8_t retry;                  /* it has failed, and another result follows */
     struct keel_generation on_disk; /* afterwards */
 };
 

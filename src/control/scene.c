@@ -20,12 +20,12 @@ int keel_roster_world(const struct keel_roster *roster)
     return keel_roster_first_ranks(roster)[roster->places];
 }
 
-struct keel_span keel_roster_ranks(const struct keel_roster *roster, int place)
+struct keel_rank_span keel_roster_ranks(const struct keel_roster *roster, int place)
 {
     const int32_t *first_ranks = keel_roster_first_ranks(roster);
     return place == KEEL_NO_PLACE
-               ? (struct keel_span){0}
-               : (struct keel_span){first_ranks[place], first_ranks[place + 1] - first_ranks[place]};
+               ? (struct keel_rank_span){0}
+               : (struct keel_rank_span){first_ranks[place], first_ranks[place + 1] - first_ranks[place]};
 }
 
 int keel_shape_founder(const struct keel_shape *shape, int place)
@@ -95,6 +95,8 @@ uint64_t keel_scene_member_before(struct keel_scene scene, int node)
 
 const struct keel_seat *keel_scene_holder(struct keel_scene scene, int place)
 {
+    if (place < 0 || place >= scene.roster->places)
+        return NULL;
     const struct keel_seat *seat = keel_scene_seat(scene, keel_shape_founder(&scene.view->shape, place));
     for (uint32_t i = 0; seat->place != place && i < scene.view->changes; i++)
         seat = &keel_view_changes(scene.view)[i].seat;

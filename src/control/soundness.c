@@ -58,7 +58,7 @@ static bool is_lapse(int64_t ns)
     return ns > -KEEL_NEVER / 4 && ns < KEEL_NEVER / 4;
 }
 
-static bool span_fits(const struct keel_roster *roster, struct keel_span ranks)
+static bool span_fits(const struct keel_roster *roster, struct keel_rank_span ranks)
 {
     return ranks.first >= 0 && ranks.count >= 0 && ranks.first <= keel_roster_world(roster) - ranks.count;
 }

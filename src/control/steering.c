@@ -66,7 +66,7 @@ static void on_done(struct keel_controller *k, int node, int status)
 
 static bool is_wanted(const struct keel_controller *k, int place)
 {
-    struct keel_span ranks = keel_roster_ranks(k->draft.roster, place);
+    struct keel_rank_span ranks = keel_roster_ranks(k->draft.roster, place);
     return k->holders[place] < 0 && !keel_recovery_have_exited(k->recovery, ranks.first, ranks.count);
 }
 
@@ -80,8 +80,12 @@ void keel_steering_fill_places(struct keel_cluster *c)
         if (!is_wanted(k, place))
             continue;
         int founder = keel_shape_founder(&k->draft.head.shape, place);
-        if (node < 0 ||
-            (node = keel_steering_is_spare(k, founder) ? founder : keel_steering_find_spare(k)) < 0) {
+        if (node >= 0 && keel_steering_is_spare(k, founder))
+            node = founder;
+        else if (node >= 0)
+            node = keel_steering_find_spare(k);
+        /* Ranks that another launcher has started have their numbers already. */
+        if (node < 0 || (node != founder && !c->options.policy.fewest_places)) {
             vacancies++;
             continue;
         }
@@ -182,7 +186,7 @@ void keel_steering_lose(struct keel_cluster *c, int node, enum keel_loss cause,
     struct keel_controller *k = c->controller;
     struct keel_seat *seat = keel_draft_edit(&k->draft, node);
     struct keel_item news = about_seat(k, KEEL_ITEM_LOST, seat);
-    struct keel_span ranks = keel_roster_ranks(k->draft.roster, seat->place);
+    struct keel_rank_span ranks = keel_roster_ranks(k->draft.roster, seat->place);
     news.loss.cause = cause;
     news.loss.harmless =
         k->draft.head.ending.begun || keel_recovery_have_exited(k->recovery, ranks.first, ranks.count);
@@ -244,7 +248,7 @@ static void on_event(struct keel_cluster *c, int node, const struct keel_item *r
 {
     struct keel_controller *k = c->controller;
     const struct keel_event *event = &report->event;
-    struct keel_span ranks = keel_roster_ranks(k->draft.roster, keel_draft_seat(&k->draft, node)->place);
+    struct keel_rank_span ranks = keel_roster_ranks(k->draft.roster, keel_draft_seat(&k->draft, node)->place);
     bool echoed = keel_event_is_news(event->type);
     if (k->draft.head.ending.begun || event->type > KEEL_EV_DIED || event->rank < ranks.first ||
         event->rank >= ranks.first + ranks.count) {
@@ -361,7 +365,7 @@ static void take_over(struct keel_cluster *c)
     }
     /* A place that has no holder and is no vacancy was lost after its ranks had finished. */
     for (int place = 0; !head->vacancies && place < k->draft.roster->places; place++) {
-        struct keel_span ranks =
+        struct keel_rank_span ranks =
             keel_roster_ranks(k->draft.roster, k->holders[place] < 0 ? place : KEEL_NO_PLACE);
         for (int rank = ranks.first; rank < ranks.first + ranks.count; rank++)
             keel_recovery_step(k->recovery, (struct keel_event){.type = KEEL_EV_EXITED, .rank = rank});

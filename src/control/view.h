@@ -49,12 +49,12 @@ const int32_t *keel_roster_first_ranks(const struct keel_roster *roster);
 int keel_roster_world(const struct keel_roster *roster);
 
 /* World ranks. News names these and not places, which a downgrade numbers anew. */
-struct keel_span {
+struct keel_rank_span {
     int32_t first, count;
 };
 
 /* None for KEEL_NO_PLACE. */
-struct keel_span keel_roster_ranks(const struct keel_roster *roster, int place);
+struct keel_rank_span keel_roster_ranks(const struct keel_roster *roster, int place);
 
 /* Views are ordered by term, then version. */
 struct keel_stamp {
@@ -165,13 +165,13 @@ struct keel_item {
         } end;
         struct {
             int32_t node, cause;
-            struct keel_span ranks;
+            struct keel_rank_span ranks;
             uint8_t harmless; /* it had no ranks, or they had finished */
             char host[67];
         } loss;
         struct {
-            int32_t kind, culprit; /* a rank, or -1 for a link */
-            struct keel_span lost; /* the ranks of the lost place that it is about, or none */
+            int32_t kind, culprit;      /* a rank, or -1 for a link */
+            struct keel_rank_span lost; /* the ranks of the lost place that it is about, or none */
             uint8_t after_loop;
             uint64_t step;
         } verdict;
@@ -267,7 +267,7 @@ struct keel_scene {
 
 const struct keel_seat *keel_scene_seat(struct keel_scene scene, int node);
 
-/* NULL while the place is vacant. */
+/* NULL while the place is vacant, and for one that the job does not have in its present shape. */
 const struct keel_seat *keel_scene_holder(struct keel_scene scene, int place);
 
 /* The nearest member after a node on the ring, or with step -1 before it. That may be its own. */

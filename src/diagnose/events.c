@@ -144,9 +144,40 @@ static void keep_record(struct keel_reader *reader, const struct keel_rule *rule
     line->start = line->message = line->end = "";
 }
 
+/* A long line comes cut, as a fault's stacks or the ranks of a large job make it. Its whole members count,
+ * and the whole items of a list that is one. */
+static json_t *load_cut_event(const char *text, size_t length)
+{
+    size_t whole = 0;
+    int depth = 0;
+    bool quoted = false, in_list = false, ends_in_list = false;
+    for (size_t i = 0; i < length; i++) {
+        if (quoted) {
+            quoted = text[i] != '"';
+            i += text[i] == '\\';
+        } else if (text[i] == '"') {
+            quoted = true;
+        } else if (text[i] == '{' || text[i] == '[') {
+            in_list = ++depth == 2 ? text[i] == '[' : in_list;
+        } else if (text[i] == '}' || text[i] == ']') {
+            depth--;
+        } else if (text[i] == ',' && (depth == 1 || (depth == 2 && in_list))) {
+            whole = i;
+            ends_in_list = depth == 2;
+        }
+    }
+    char *closed = keel_format("%.*s%s}", (int)whole, text, ends_in_list ? "]" : "");
+    json_t *event = json_loads(closed, 0, NULL);
+    free(closed);
+    return event;
+}
+
 void keel_keep_event(struct keel_reader *reader, struct keel_line *line, int64_t number)
 {
-    json_t *event = json_loadb(line->message, (size_t)(line->end - line->message), 0, NULL);
+    size_t length = (size_t)(line->end - line->message);
+    json_t *event = json_loadb(line->message, length, 0, NULL);
+    if (!event && (size_t)(line->end - line->start) >= KEEL_LONGEST_LINE)
+        event = load_cut_event(line->message, length);
     const struct keel_rule *rule = rule_of(reader->logs->rules, event);
     int32_t version = number_of(json_object_get(event, "version"));
     if (rule && version > FORMAT_VERSION) {

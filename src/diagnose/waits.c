@@ -201,7 +201,7 @@ static int64_t find_timeout(const struct stage *stage)
     return INT64_C(1000) * seconds;
 }
 
-static enum keel_blame ask(struct stage *stage, struct keel_scene scene)
+static enum keel_blame ask(struct stage *stage, struct keel_wait_graph scene)
 {
     void *scratch = keel_allocate(keel_blame_scratch(&scene), 1);
     bool *guilty = keel_allocate(scene.count, sizeof *guilty);
@@ -228,8 +228,8 @@ static bool blame_odd_setting(struct keel_case *c, struct keel_verdict *verdict,
         if (clue->rule == setting && clue->process != KEEL_NONE)
             activities[clue->process] = (struct keel_activity){.doing = KEEL_DOING_WAITING,
                                                                .arguments = (uint64_t)clue->word[W_SHAPE]};
-    bool differs =
-        ask(&stage, (struct keel_scene){.activities = activities, .count = stage.count}) != KEEL_BLAME_NOBODY;
+    bool differs = ask(&stage, (struct keel_wait_graph){.activities = activities, .count = stage.count}) !=
+                   KEEL_BLAME_NOBODY;
     KEEL_EACH_CLUE (clue, c)
         if (differs && clue->rule == setting && (!odd.culprits.count || clue->process == odd.culprits.at[0]))
             example = clue;
@@ -312,8 +312,8 @@ static void judge(struct stage *stage)
     };
     struct keel_verdict *verdict = stage->verdict;
     enum keel_blame grounds =
-        ask(stage, (struct keel_scene){stage->activities, stage->count, verdict->waits.at,
-                                       verdict->waits.count, find_timeout(stage)});
+        ask(stage, (struct keel_wait_graph){stage->activities, stage->count, verdict->waits.at,
+                                            verdict->waits.count, find_timeout(stage)});
     const char *name = names[grounds];
     if (grounds == KEEL_BLAME_NOBODY && blame_rendezvous_root(stage))
         name = "blame.rendezvous-root";

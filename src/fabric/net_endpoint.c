@@ -1,7 +1,6 @@
 /* libfabric's objects of one epoch. */
 #include "fabric/net_internal.h"
 
-#include <malloc.h>
 #include <rdma/fi_cm.h>
 #include <stdlib.h>
 #include <string.h>
@@ -167,8 +166,5 @@ void keel_endpoint_close(struct keel_net *net)
     while (!LIST_EMPTY(&end->pending))
         keel_errand_end(net, LIST_FIRST(&end->pending), KEEL_EPEER);
     free_memory(end);
-    /* The provider's aligned pools, and the few bytes that it leaks, leave holes in the heap that the next
-     * epoch's pools do not fit. Untrimmed, those cost 200 KiB a recovery. */
-    malloc_trim(0);
     *end = (struct keel_endpoint){.wait_fd = -1};
 }

@@ -35,6 +35,13 @@ static const char *const presets[][2] = {
     {"FI_OFI_RXM_CM_PROGRESS_INTERVAL", "1000"},
 };
 
+/* In libfabric 1.17, tcp;ofi_rxm crashes if a connection closes during a read, by which it would fetch long
+ * messages. The limit is above net.c's largest piece. Every endpoint looks these up, so they stay. */
+static const char *const rxm_without_reads[][2] = {
+    {"FI_OFI_RXM_EAGER_LIMIT", "17825792"},
+    {"FI_OFI_RXM_ENABLE_DYN_RBUF", "1"},
+};
+
 struct library {
     __typeof__(fi_version) *version;
     __typeof__(fi_getinfo) *get_info;
@@ -217,6 +224,8 @@ static int start(struct keel_provider *provider, const struct keel_net_options *
         return rc;
     const char *name = provider->info->fabric_attr->prov_name;
     provider->over_tcp = is_tcp(name);
+    if (strcmp(name, "tcp;ofi_rxm") == 0 && library.version() == FI_VERSION(1, 17))
+        keel_surroundings_add(rxm_without_reads, KEEL_COUNT_OF(rxm_without_reads));
     int cause = library.open_fabric(provider->info->fabric_attr, &provider->fabric, NULL);
     if (cause != 0) {
         rc = keel_fail(err, KEEL_ESYS, "cannot open libfabric's provider %s: %s", name,

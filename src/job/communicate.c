@@ -5,12 +5,13 @@
 
 int keel_job_result(struct keel_job *job, int rc, struct keel_error *err)
 {
+    if (rc == KEEL_EPEER && (job->loop.state == KEEL_LOOP_BEFORE || job->loop.state == KEEL_LOOP_AFTER)) {
+        keel_job_tell(job, KEEL_MSG_LEFT, NULL);
+        rc = keel_job_await_end(job, err);
+    }
     if (rc == KEEL_EENDED)
         keel_callbacks_await_last(job);
-    if (rc != KEEL_EPEER || (job->loop.state != KEEL_LOOP_BEFORE && job->loop.state != KEEL_LOOP_AFTER))
-        return rc;
-    keel_job_tell(job, KEEL_MSG_LEFT, NULL);
-    return keel_job_await_end(job, err);
+    return rc;
 }
 
 static int start(struct keel_group *group, struct keel_op *op, struct keel_request **request,
@@ -30,7 +31,7 @@ static int start(struct keel_group *group, struct keel_op *op, struct keel_reque
         return keel_fail_nomem(err);
     if (rc != KEEL_OK) {
         keel_job_tell(job, KEEL_MSG_DIFFERS, differs.text);
-        return keel_job_await_end(job, err);
+        return keel_job_result(job, keel_job_await_end(job, err), err);
     }
     return keel_job_result(job, keel_op_start(group, op, request, err), err);
 }

@@ -118,6 +118,7 @@ static int open_log(struct keel_job *job, struct keel_error *err)
     if (!job->client && !keel_config_given(&job->config, "log-dir") && !job->config.log.to_stdout)
         return KEEL_OK;
     snprintf(who, sizeof who, "rank %d", job->rank);
+    job->config.log.agent = job->board->agent;
     int rc = keel_log_open(&job->config.log, who, job->client ? NULL : err);
     job->logging = rc == KEEL_OK;
     return job->client ? KEEL_OK : rc;

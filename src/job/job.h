@@ -40,8 +40,8 @@ struct keel_loop {
 };
 
 /* The group of the ranks that hold a pool of regions. */
-struct keel_holding {
-    struct keel_holding *next;
+struct keel_pool_group {
+    struct keel_pool_group *next;
     struct keel_group *group;
     int ranks[];
 };
@@ -72,7 +72,7 @@ struct keel_job {
     struct keel_record *_Atomic record; /* until the loop */
     struct keel_regions regions;
     _Atomic bool regions_in_flux; /* a signal handler must not read them */
-    struct keel_holding *holdings;
+    struct keel_pool_group *holdings;
     struct keel_snapshots snapshots;
     struct keel_loop loop;
 };
@@ -91,7 +91,8 @@ int keel_job_await_end(struct keel_job *job, struct keel_error *err);
 
 /* communicate.c */
 /* Pass on an operation's result. Outside the loop there is no going back to a snapshot, so a fault
- * there waits for all ranks to be started again. */
+ * there waits for all ranks to be started again. A program may exit on KEEL_EENDED, so that waits for the
+ * last callbacks. */
 int keel_job_result(struct keel_job *job, int rc, struct keel_error *err);
 
 /* regions.c */

@@ -333,6 +333,7 @@ int keel_next_step(struct keel_job *job, uint64_t first, uint64_t end, uint64_t 
     int rc;
     while ((rc = keel_binding_advance(job, first, end, step, err)) >= KEEL_BINDING_SAVE) {
         if (rc == KEEL_BINDING_LOAD && (rc = keel_job_restore(job, err)) < 0 && rc != KEEL_EPEER) {
+            keel_callbacks_await_last(job);
             keel_binding_abandon(job);
             break;
         }

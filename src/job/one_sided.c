@@ -42,7 +42,7 @@ static int prepare(struct keel_job *job, struct keel_error *err)
 
 static int result(struct keel_job *job, int rc, struct keel_error *err)
 {
-    return rc == KEEL_EPEER ? keel_job_result(job, rc, err) : rc;
+    return rc < 0 ? keel_job_result(job, rc, err) : rc;
 }
 
 static int allocate(struct keel_group *group, size_t size, bool mutexes, struct keel_allocation **allocation,

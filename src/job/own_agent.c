@@ -149,6 +149,14 @@ static int reach_agent(const struct keel_placement *p, struct keel_client **clie
     return rc;
 }
 
+static bool has_finalized_mpi(void)
+{
+    int (*mpi_finalized)(int *), finalized = 0;
+    void *address = dlsym(RTLD_DEFAULT, "MPI_Finalized");
+    memcpy(&mpi_finalized, &address, sizeof address);
+    return address && mpi_finalized(&finalized) == 0 && finalized;
+}
+
 /* A launcher may kill all that is left on a node once its ranks are gone, and then the other nodes would
  * lose this one. So the agent keeps the node's last rank here until the job is over. */
 static void take_leave(int status, void *unused)
@@ -160,7 +168,8 @@ static void take_leave(int status, void *unused)
         return;
     fflush(stdout);
     fflush(stderr);
-    goodbye.header.status = status & 0xff;
+    goodbye.header.goodbye.status = status & 0xff;
+    goodbye.header.goodbye.is_past_mpi = has_finalized_mpi();
     if (keel_client_ask(client, &goodbye, &answer, NULL) == KEEL_OK)
         keel_message_clear(&answer);
     keel_client_close(client);

@@ -59,7 +59,7 @@ int keel_protect_among(struct keel_job *job, const char *name, void *data, size_
 static int group_of(struct keel_job *job, const int *holders, int count, struct keel_group **group,
                     struct keel_error *err)
 {
-    struct keel_holding *holding = job->holdings;
+    struct keel_pool_group *holding = job->holdings;
     size_t list_size = (size_t)count * sizeof *holders;
     while (holding && (keel_size(holding->group) != count || memcmp(holding->ranks, holders, list_size) != 0))
         holding = holding->next;
@@ -103,7 +103,7 @@ int keel_job_open_saved(struct keel_job *job, uint64_t generation, struct keel_e
 
 void keel_job_forget_regions(struct keel_job *job)
 {
-    for (struct keel_holding *holding; (holding = job->holdings); free(holding))
+    for (struct keel_pool_group *holding; (holding = job->holdings); free(holding))
         job->holdings = holding->next;
     keel_regions_clear(&job->regions);
 }

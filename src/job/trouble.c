@@ -37,7 +37,7 @@ int keel_report_error(struct keel_job *job, enum keel_trouble trouble, const cha
     if (!job->client)
         return keel_fail(err, KEEL_EINVAL, "without `keel run` there is no snapshot to go back to");
     keel_job_trouble(job, trouble == KEEL_LINK_ERROR ? KEEL_FAULT_LINK : KEEL_FAULT_MEMORY, text ? text : "");
-    return keel_board_fail(job->board, err);
+    return keel_job_result(job, keel_board_fail(job->board, err), err);
 }
 
 void keel_binding_report_stuck(struct keel_job *job, const char *text)

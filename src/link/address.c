@@ -23,7 +23,7 @@ static void look_up(const char *host, int port, int flags, struct keel_lookup *f
         return;
     for (struct addrinfo *next = list; next && found->count < KEEL_MOST_ADDRESSES; next = next->ai_next)
         memcpy(&found->addresses[found->count++], next->ai_addr,
-               KEEL_LESSER(next->ai_addrlen, sizeof(union keel_address)));
+               KEEL_LESSER(next->ai_addrlen, sizeof(union keel_ip_address)));
     freeaddrinfo(list);
 }
 
@@ -89,14 +89,14 @@ int keel_lookup_start(const char *host, int port)
     return -1;
 }
 
-socklen_t keel_address_size(const union keel_address *address)
+socklen_t keel_address_size(const union keel_ip_address *address)
 {
     return address->any.sa_family == AF_INET ? sizeof address->v4 : sizeof address->v6;
 }
 
-void keel_address_format(const union keel_address *address, char text[KEEL_ADDRESS_SIZE])
+void keel_address_format(const union keel_ip_address *address, char text[KEEL_ADDRESS_SIZE])
 {
-    union keel_address plain = *address;
+    union keel_ip_address plain = *address;
     if (address->any.sa_family == AF_INET6 && IN6_IS_ADDR_V4MAPPED(&address->v6.sin6_addr)) {
         plain.v4.sin_family = AF_INET;
         plain.v4.sin_addr.s_addr = address->v6.sin6_addr.s6_addr32[3];

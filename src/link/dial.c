@@ -24,7 +24,7 @@ static void try_next_address(struct keel_link *link)
 {
     struct keel_dial *dial = link->dial;
     while (dial->tried < dial->found.count) {
-        const union keel_address *address = &dial->found.addresses[dial->tried++];
+        const union keel_ip_address *address = &dial->found.addresses[dial->tried++];
         keel_link_attach(link, socket(address->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
         if (link->fd >= 0 &&
             (connect(link->fd, &address->any, keel_address_size(address)) == 0 || errno == EINPROGRESS)) {
@@ -45,16 +45,16 @@ void keel_dial_on_failure(struct keel_link *link, int cause)
 }
 
 /* Dialling a free local port may draw that very port, and TCP then connects the socket to itself. */
-static bool reached_itself(int fd, const union keel_address *peer)
+static bool reached_itself(int fd, const union keel_ip_address *peer)
 {
-    union keel_address own = {0};
+    union keel_ip_address own = {0};
     socklen_t size = sizeof own;
     return getsockname(fd, &own.any, &size) == 0 && memcmp(&own, peer, keel_address_size(peer)) == 0;
 }
 
 void keel_dial_on_connected(struct keel_link *link)
 {
-    union keel_address peer = link->dial->found.addresses[link->dial->tried - 1];
+    union keel_ip_address peer = link->dial->found.addresses[link->dial->tried - 1];
     int cause = 0;
     getsockopt(link->fd, SOL_SOCKET, SO_ERROR, &cause, &(socklen_t){sizeof cause});
     if (cause || reached_itself(link->fd, &peer)) {

@@ -21,7 +21,7 @@ enum keel_link_stage {
     KEEL_LINK_ENDED,
 };
 
-union keel_address {
+union keel_ip_address {
     struct sockaddr any;
     struct sockaddr_in v4;
     struct sockaddr_in6 v6;
@@ -108,7 +108,7 @@ void keel_link_free(struct keel_link *link);
 void keel_greeting_fill(struct keel_greeting *greeting, const char *binding);
 
 /* Start TLS on the connected socket. */
-void keel_stream_start(struct keel_link *link, const union keel_address *peer);
+void keel_stream_start(struct keel_link *link, const union keel_ip_address *peer);
 
 /* Do what the socket allows now. Only `read` calls the owner, who may destroy everything. */
 void keel_stream_shake_hands(struct keel_link *link);
@@ -133,7 +133,7 @@ enum { KEEL_MOST_ADDRESSES = 16 };
 struct keel_lookup {
     int error; /* getaddrinfo's */
     int count;
-    union keel_address addresses[KEEL_MOST_ADDRESSES];
+    union keel_ip_address addresses[KEEL_MOST_ADDRESSES];
 };
 
 struct keel_dial {
@@ -148,5 +148,5 @@ bool keel_lookup_numeric(const char *host, int port, struct keel_lookup *found);
 /* A descriptor from which one struct keel_lookup can be read later, or -1. Close it at any time. */
 int keel_lookup_start(const char *host, int port);
 
-socklen_t keel_address_size(const union keel_address *address);
-void keel_address_format(const union keel_address *address, char text[KEEL_ADDRESS_SIZE]);
+socklen_t keel_address_size(const union keel_ip_address *address);
+void keel_address_format(const union keel_ip_address *address, char text[KEEL_ADDRESS_SIZE]);

@@ -64,7 +64,7 @@ static void on_pause_over(evutil_socket_t fd, short what, void *context)
     event_add(listener->calling, NULL);
 }
 
-static void take_call(struct keel_links *links, int fd, const union keel_address *peer)
+static void take_call(struct keel_links *links, int fd, const union keel_ip_address *peer)
 {
     struct keel_link *link = keel_link_create(links);
     if (!link) {
@@ -89,7 +89,7 @@ static void on_calling(evutil_socket_t socket, short what, void *context)
         return;
     }
     for (int taken = 0; taken < CALLS_AT_ONCE && links->caller_count < listener->most_callers; taken++) {
-        union keel_address peer = {0};
+        union keel_ip_address peer = {0};
         int fd = accept4(socket, &peer.any, &(socklen_t){sizeof peer}, SOCK_CLOEXEC | SOCK_NONBLOCK);
         if (fd >= 0) {
             take_call(links, fd, &peer);
@@ -105,7 +105,7 @@ static void on_calling(evutil_socket_t socket, short what, void *context)
     }
 }
 
-static int open_socket(const union keel_address *address)
+static int open_socket(const union keel_ip_address *address)
 {
     int on = 1, off = 0;
     int fd = socket(address->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
@@ -179,7 +179,7 @@ int keel_links_listen(struct keel_links *links, const char *address, int port, i
     if (fd < 0)
         return keel_fail(err, KEEL_ESYS, "cannot listen on port %d%s%s: %s", port, *address ? " of " : "",
                          address, strerror(errno));
-    union keel_address bound = {0};
+    union keel_ip_address bound = {0};
     getsockname(fd, &bound.any, &(socklen_t){sizeof bound});
     int rc = add_listener(links, fd, err);
     if (rc == KEEL_OK && port_out)

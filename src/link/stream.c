@@ -117,13 +117,13 @@ void keel_stream_shake_hands(struct keel_link *link)
         greet(link);
 }
 
-void keel_stream_start(struct keel_link *link, const union keel_address *peer)
+void keel_stream_start(struct keel_link *link, const union keel_ip_address *peer)
 {
     int on = 1;
     int patience_ms = (int)KEEL_LESSER(link->links->patience_ns / KEEL_MS + 1, INT32_MAX);
     setsockopt(link->fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     setsockopt(link->fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &patience_ms, sizeof patience_ms);
-    union keel_address local = {0};
+    union keel_ip_address local = {0};
     getsockname(link->fd, &local.any, &(socklen_t){sizeof local});
     keel_address_format(&local, link->local);
     keel_address_format(peer, link->peer);

@@ -4,6 +4,8 @@
 #include <errno.h>
 #include <sys/socket.h>
 
+#define MOST_STRANGERS 256
+
 static void destroy(struct keel_pmi_client *client)
 {
     struct keel_pmi_client **link = &client->server->clients;
@@ -46,6 +48,21 @@ static void on_readable(struct bufferevent *outer, void *context)
         lose(client);
 }
 
+/* Anyone on this machine can call, and stay silent. All ranks may be about to speak, too. */
+static void send_away_oldest_stranger(struct keel_pmi_server *server)
+{
+    struct keel_pmi_client *oldest = NULL;
+    int unproven = 0;
+    for (struct keel_pmi_client *client = server->clients; client; client = client->next) {
+        if (client->rank < 0) {
+            oldest = client;
+            unproven++;
+        }
+    }
+    if (oldest && unproven > server->size + MOST_STRANGERS)
+        lose(oldest);
+}
+
 void keel_pmi_clients_on_accept(evutil_socket_t listener, short what, void *context)
 {
     (void)what;
@@ -62,4 +79,5 @@ void keel_pmi_clients_on_accept(evutil_socket_t listener, short what, void *cont
         .next = server->clients, .server = server, .outer = keel_pmi_connection(server, fd), .rank = -1};
     server->clients = client;
     bufferevent_setcb(client->outer, on_readable, NULL, on_event, client);
+    send_away_oldest_stranger(server);
 }

@@ -109,9 +109,8 @@ static void leave_barrier(struct keel_pmi_server *server, void *context, const v
     }
 }
 
-static /* The protocol has no barrier that fails, but clients fail on an answer that they do not expect. */
-    void
-    time_out(struct keel_pmi_client *client, uint32_t tag)
+/* The protocol has no barrier that fails, but clients fail on an answer that they do not expect. */
+static void time_out(struct keel_pmi_client *client, uint32_t tag)
 {
     (void)tag;
     REPLY(client, "cmd=barrier_timed_out\n");

@@ -39,8 +39,8 @@ static void cut(struct keel_snapshot_pool *pool, struct keel_holders holders)
     pool->key = holders.key;
     pool->holders = (uint32_t)holders.count;
     pool->stride = keel_round_up(keel_divide_up(pool->size, pool->holders), KEEL_CACHE_LINE);
-    pool->slice = keel_overlap((struct keel_span){(uint64_t)holders.place * pool->stride, pool->stride},
-                               (struct keel_span){0, pool->size});
+    pool->slice = keel_overlap((struct keel_byte_span){(uint64_t)holders.place * pool->stride, pool->stride},
+                               (struct keel_byte_span){0, pool->size});
 }
 
 int keel_table_plan(const struct keel_regions *regions, int rank, int world, const char *origin,
@@ -124,5 +124,5 @@ struct keel_portion keel_table_portion(const struct keel_table *table, int rank,
     const struct keel_snapshot_entry *entry = &table->entries[region];
     uint64_t stride = table->pools[entry->scope].stride, place = (entry->span.start + offset) / stride;
     return (struct keel_portion){keel_table_holder(table, entry->scope, rank, (int)place), (int)place,
-                                 keel_overlap(entry->span, (struct keel_span){place * stride, stride})};
+                                 keel_overlap(entry->span, (struct keel_byte_span){place * stride, stride})};
 }

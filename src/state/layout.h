@@ -31,30 +31,30 @@ static inline size_t keel_room_for(size_t size)
     return keel_round_up(size + size / 128, 64 * KEEL_KIB);
 }
 
-struct keel_span {
+struct keel_byte_span {
     uint64_t start, size;
 };
 
-static inline struct keel_span keel_overlap(struct keel_span a, struct keel_span b)
+static inline struct keel_byte_span keel_overlap(struct keel_byte_span a, struct keel_byte_span b)
 {
     uint64_t from = KEEL_GREATER(a.start, b.start), to = KEEL_LESSER(a.start + a.size, b.start + b.size);
-    return (struct keel_span){from, from < to ? to - from : 0};
+    return (struct keel_byte_span){from, from < to ? to - from : 0};
 }
 
 struct keel_snapshot_pool {
     uint64_t key; /* the same on all its holders */
     uint64_t size;
-    uint64_t stride;        /* the size of a full slice; the last ones may be shorter, or empty */
-    struct keel_span slice; /* this rank's, in the pool */
-    uint64_t start;         /* of that, in the slot */
+    uint64_t stride;             /* the size of a full slice; the last ones may be shorter, or empty */
+    struct keel_byte_span slice; /* this rank's, in the pool */
+    uint64_t start;              /* of that, in the slot */
     uint32_t holders;
     uint32_t list; /* in the table: their ranks, from KEEL_FIRST_LISTED_SCOPE on */
 };
 
 struct keel_snapshot_entry {
-    struct keel_span span; /* in the pool */
-    uint32_t scope;        /* which is the pool's number */
-    uint32_t name;         /* in the table */
+    struct keel_byte_span span; /* in the pool */
+    uint32_t scope;             /* which is the pool's number */
+    uint32_t name;              /* in the table */
 };
 
 /* A private copy of a slot's header and table. */
@@ -108,7 +108,7 @@ static inline int keel_table_holder(const struct keel_table *table, uint32_t sco
 /* As much of a region as lies in one slice. */
 struct keel_portion {
     int holder, place;
-    struct keel_span span; /* in the pool */
+    struct keel_byte_span span; /* in the pool */
 };
 
 /* The portion that has byte `offset` of a region, in the table of `rank`. */

@@ -77,7 +77,7 @@ const struct keel_table *keel_saved_table(const struct keel_saved *saved)
     return saved->table;
 }
 
-static int read_slice(const struct keel_saved *saved, int holder, uint64_t key, struct keel_span piece,
+static int read_slice(const struct keel_saved *saved, int holder, uint64_t key, struct keel_byte_span piece,
                       char *data, struct keel_error *err)
 {
     const struct slot *slot = &saved->slots[holder - saved->first];

@@ -11,6 +11,8 @@
 /* A slot of this size outgrows the caches, however small its pieces are. */
 #define LARGE_SLOT (16 * KEEL_MIB)
 #define TINY_PIECE (16 * KEEL_KIB)
+/* In `written_in`, which is only ever compared for equality. */
+#define SECOND_WRITING (UINT32_C(1) << 31)
 
 static void unmap_slot(struct keel_snapshots *snapshots, int slot)
 {
@@ -46,7 +48,7 @@ static void fill(char *memory, const struct keel_table *table, const struct keel
     for (size_t i = 0; i < regions->count; i++) {
         const struct keel_snapshot_entry *entry = &table->entries[i];
         const struct keel_snapshot_pool *pool = &table->pools[entry->scope];
-        struct keel_span piece = keel_overlap(entry->span, pool->slice);
+        struct keel_byte_span piece = keel_overlap(entry->span, pool->slice);
         if (piece.size == 0)
             continue;
         char *to = memory + pool->start + (piece.start - pool->slice.start);
@@ -73,7 +75,7 @@ int keel_snapshot_write(struct keel_snapshots *snapshots, const struct keel_regi
         page->held[slot] = KEEL_NO_STEP;
         atomic_thread_fence(memory_order_release);
         fill(snapshots->slots[slot].memory, &table, regions);
-        page->written_in[slot] = epoch;
+        page->written_in[slot] = epoch == snapshots->retracted_in ? epoch | SECOND_WRITING : epoch;
         /* A page that failed meanwhile has been copied as zeros, and has ended the epoch. */
         page->held[slot] = snapshots->board->epoch == epoch ? generation : KEEL_NO_STEP;
     }
@@ -84,9 +86,12 @@ int keel_snapshot_write(struct keel_snapshots *snapshots, const struct keel_regi
 void keel_snapshot_retract(struct keel_snapshots *snapshots, uint64_t generation)
 {
     struct keel_page *page = keel_board_page(snapshots->board, snapshots->rank);
-    for (int slot = 0; slot < 2; slot++)
-        if (page->held[slot] == generation)
+    for (int slot = 0; slot < 2; slot++) {
+        if (page->held[slot] == generation) {
             page->held[slot] = KEEL_NO_STEP;
+            snapshots->retracted_in = page->written_in[slot];
+        }
+    }
 }
 
 void keel_snapshots_unmap(struct keel_snapshots *snapshots)

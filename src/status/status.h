@@ -7,7 +7,7 @@
 #include "base/json.h"
 #include "watch/standing.h"
 
-#define KEEL_STATUS_WIDTH 100
+#define KEEL_STATUS_WIDTH 110
 
 /* The status's "ranks". */
 json_t *keel_status_ranks(const struct keel_standing *standings, int world);

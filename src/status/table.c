@@ -1,4 +1,5 @@
-/* The status on one screen. Ranks that agree share a row; those in trouble come first, then the fewest. */
+/* The status on one screen. In a job too large for a row each, ranks that agree share one. Those in trouble
+ * come first, then the fewest. */
 #include "status/status.h"
 
 #include <stdlib.h>
@@ -89,7 +90,7 @@ static size_t group(const json_t *ranks, struct row *rows)
                  keel_status_number(rank, "step"), keel_text_at(rank, "operation"),
                  keel_text_at(rank, "waits_for"), keel_text_at(rank, "suspect"),
                  keel_text_at(rank, "section"));
-        long long place = keel_status_number(places, key);
+        long long place = json_array_size(ranks) > MOST_ROWS ? keel_status_number(places, key) : -1;
         if (place < 0)
             json_object_set_new_nocheck(places, key, json_integer(place = (long long)count++));
         join(&rows[place], rank);
@@ -135,21 +136,24 @@ static void print_line(char *line, const char *style, FILE *out)
     fprintf(out, "%s%.*s%s%s\n", style, (int)length, line, cut ? "..." : "", *style ? "\033[0m" : "");
 }
 
-#define COLUMNS "%-*s %5s  %-12.12s %7s  %-8s %8s  %s"
+#define COLUMNS "%-*s %5s  %-12.12s %7s %7s  %-8s %8s  %s"
 
 static void print_row(const json_t *status, const struct row *row, int ranks_width, bool colour, FILE *out)
 {
     const json_t *node = json_array_get(json_object_get(status, "nodes"), (size_t)row->node);
-    char line[LINE_SIZE], count[24], where[100] = "-", step[24] = "-", still[32] = "-", doing[200] = "";
+    char line[LINE_SIZE], count[24], where[100] = "-", pid[24] = "-", step[24] = "-", still[32] = "-",
+                                     doing[200] = "";
     snprintf(count, sizeof count, "%lld", row->ranks.count);
     if (node)
         snprintf(where, sizeof where, "%lld %s", row->node, keel_text_at(node, "host"));
+    if (row->ranks.count == 1 && keel_status_number(row->example, "pid") >= 0)
+        snprintf(pid, sizeof pid, "%lld", keel_status_number(row->example, "pid"));
     if (keel_status_number(row->example, "step") >= 0)
         snprintf(step, sizeof step, "%lld", keel_status_number(row->example, "step"));
     if (row->still_seconds >= 1)
         keel_format_duration(still, (int64_t)row->still_seconds * KEEL_SECOND);
     describe(row, doing, sizeof doing);
-    snprintf(line, sizeof line, COLUMNS, ranks_width, row->ranks.text, count, where, step,
+    snprintf(line, sizeof line, COLUMNS, ranks_width, row->ranks.text, count, where, pid, step,
              keel_text_at(row->example, "health"), still, doing);
     print_line(line, colour && row->urgency ? "\033[31m" : "", out);
 }
@@ -162,8 +166,8 @@ static void print_rows(const json_t *status, const struct row *rows, size_t coun
     char line[LINE_SIZE];
     for (size_t i = 0; i < count; i++)
         width = KEEL_GREATER(width, strlen(rows[i].ranks.text));
-    snprintf(line, sizeof line, COLUMNS, (int)width, "RANKS", "COUNT", "NODE", "STEP", "HEALTH", "STILL",
-             "DOING");
+    snprintf(line, sizeof line, COLUMNS, (int)width, "RANKS", "COUNT", "NODE", "PID", "STEP", "HEALTH",
+             "STILL", "DOING");
     print_line(line, colour ? "\033[1m" : "", out);
     for (size_t i = 0; i < count; i++) {
         if (i < skip_from || i >= skip_to)

@@ -17,19 +17,19 @@ struct graph {
 };
 
 struct trial {
-    const struct keel_scene *scene;
+    const struct keel_wait_graph *scene;
     struct vote *votes;
     struct graph graph;
     bool *guilty;
     size_t waiting;
 };
 
-size_t keel_blame_scratch(const struct keel_scene *scene)
+size_t keel_blame_scratch(const struct keel_wait_graph *scene)
 {
     return scene->count * sizeof(struct vote) + (3 * scene->count + 1 + scene->edge_count) * sizeof(int32_t);
 }
 
-static void build_graph(const struct keel_scene *scene, int32_t *memory, struct graph *graph)
+static void build_graph(const struct keel_wait_graph *scene, int32_t *memory, struct graph *graph)
 {
     size_t n = scene->count;
     *graph = (struct graph){
@@ -165,7 +165,7 @@ static bool find_chain_end(struct trial *trial)
 
 static bool find_late(struct trial *trial)
 {
-    const struct keel_scene *scene = trial->scene;
+    const struct keel_wait_graph *scene = trial->scene;
     int64_t earliest = INT64_MAX;
     size_t timed = 0, late = 0;
     for (size_t i = 0; i < scene->count; i++) {
@@ -202,7 +202,7 @@ static bool find_cycle(struct trial *trial)
     return found;
 }
 
-enum keel_blame keel_blame(const struct keel_scene *scene, void *scratch, bool *guilty)
+enum keel_blame keel_blame(const struct keel_wait_graph *scene, void *scratch, bool *guilty)
 {
     struct trial trial = {.scene = scene, .votes = scratch, .guilty = guilty};
     build_graph(scene, (int32_t *)(trial.votes + scene->count), &trial.graph);

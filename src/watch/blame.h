@@ -27,7 +27,7 @@ struct keel_wait_edge {
     int32_t from, to; /* indices of activities: `from` waits for `to` */
 };
 
-struct keel_scene {
+struct keel_wait_graph {
     const struct keel_activity *activities;
     size_t count;
     const struct keel_wait_edge *edges;
@@ -47,7 +47,7 @@ enum keel_blame {
 };
 
 /* The bytes of scratch memory, aligned as by malloc, that keel_blame needs for this scene. */
-size_t keel_blame_scratch(const struct keel_scene *scene);
+size_t keel_blame_scratch(const struct keel_wait_graph *scene);
 
 /* Set guilty[i] for every activity, and say on what grounds. Takes O(n log n + edges). */
-enum keel_blame keel_blame(const struct keel_scene *scene, void *scratch, bool *guilty);
+enum keel_blame keel_blame(const struct keel_wait_graph *scene, void *scratch, bool *guilty);

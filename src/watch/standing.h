@@ -15,7 +15,7 @@ enum keel_presence {
 
 enum keel_reach {
     KEEL_REACHED, /* or on the same node */
-    KEEL_ASKED,
+    KEEL_PINGED,
     KEEL_UNREACHED,
     KEEL_BROKEN, /* a transfer has failed */
 };

@@ -6,7 +6,6 @@
 
 #include <keel/keel.h>
 
-/* Raise this with any change to the messages, the board or the layout of shared segments. */
 /* A program's libkeel may be of another release than its agent. Raise this in any release that changes a
  * message or the layout of shared memory. */
 #define KEEL_WIRE_VERSION 1
@@ -56,7 +55,7 @@ enum keel_message_type {
     KEEL_MSG_FATAL,     /* fatal: no recovery can help; payload: fatal.culprits ints, then the text */
     KEEL_MSG_SAMPLE,    /* payload: the struct keel_sample that page->sample_wanted asked for */
     KEEL_MSG_SIGNALLED, /* status: a signal that is to kill an adopted rank once this new connection closes */
-    KEEL_MSG_GOODBYE,   /* status: an adopted rank is exiting, and waits for this new connection to close */
+    KEEL_MSG_GOODBYE,   /* goodbye: an adopted rank is exiting, and waits for this new connection to close */
 };
 
 enum keel_fault_kind {
@@ -160,6 +159,9 @@ struct keel_header {
         int64_t timeout_ns;
         uint64_t step;
         int32_t peer, status;
+        struct {
+            int32_t status, is_past_mpi;
+        } goodbye;
     };
 };
 

@@ -1,7 +1,7 @@
 /* A preloaded library that makes the syncing of checkpoints go wrong, as files in the working directory say.
  *
  * Each sync of a shard or a manifest adds the file's name to "synced". It then waits while "hold-NAME"
- * exists, and fails while "full" does. */
+ * exists, and fails while "full" does. "full-once" fails one sync, and goes. */
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -23,6 +23,8 @@ __attribute__((visibility("default"))) int fsync(int fd)
     snprintf(hold, sizeof hold, "hold-%s", name);
     while (access(hold, F_OK) == 0)
         usleep(5000);
+    if (access("full", F_OK) < 0 && unlink("full-once") < 0)
+        return (int)syscall(SYS_fsync, fd);
     errno = ENOSPC;
-    return access("full", F_OK) == 0 ? -1 : (int)syscall(SYS_fsync, fd);
+    return -1;
 }

@@ -95,9 +95,9 @@ for step in keel.torch.steps(total, state=state):
 plan.strike("epilogue")
 dist.barrier()
 parts = list(model.parameters()), list(model.buffers()), opt.state_dict()["state"], loss
-print(
-    f"rank {rank} step {index + 1}", *map(digest, parts), sched.get_last_lr(), extra.best, extra.history[-9:]
-)
+result = *map(digest, parts), sched.get_last_lr(), extra.best, extra.history[-9:]
+# One write, as torchrun leaves the ranks' output unbuffered.
+sys.stdout.write(f"rank {rank} step {index + 1} {' '.join(map(str, result))}\n")
 torch.save(parts[:3], f"result-{rank}.pt")
 dist.destroy_process_group()
 exit_quickly()

@@ -119,7 +119,7 @@ def fsdp():
     for parameter in model.parameters():
         parameter.detach().to_local().normal_(std=0.3)
     opt, extra = adam(model), keel.torch.State(norm=None, losses=[])
-    sched = torch.optim.lr_scheduler.ExponentialLR(opt, 0.9)
+    sched = torch.optim.lr_scheduler.LambdaLR(opt, lambda step: 0.9**step)
     with torch.no_grad():
         loss_of(model)
 

@@ -51,6 +51,15 @@ static void answer(struct sim *sim, struct machine *machine, struct keel_saving_
     agent_report(sim, machine, (struct keel_item){.kind = KEEL_ITEM_HAVE, .answer = what});
 }
 
+/* The disk fails only the first try of the job's last save. */
+static bool fails(struct sim *sim, struct machine *machine, const struct keel_saving *saving)
+{
+    if (saving->why < KEEL_SAVE_STOP || saving->retry || !sim_chance(sim, 100))
+        return false;
+    answer(sim, machine, (struct keel_saving_answer){.failed = true, .retry = KEEL_RETRY_THERE});
+    return true;
+}
+
 static void survey(struct sim *sim, struct machine *machine)
 {
     struct agent *agent = &machine->agent;
@@ -88,9 +97,11 @@ static struct snapshot *draft_of(struct job *job, uint64_t step, uint32_t writte
     return job->disk.drafts[step % DRAFTS][written_in % DRAFTS];
 }
 
-static void write_shards(struct sim *sim, struct machine *machine)
+static void write_shards(struct sim *sim, struct machine *machine, const struct keel_saving *saving)
 {
     struct agent *agent = &machine->agent;
+    if (fails(sim, machine, saving))
+        return;
     for (int side = OWN; side <= WARD; side++)
         if (agent->saver.copies[side].written_in)
             draft_of(agent->job, agent->saver.copies[side].generation,
@@ -98,8 +109,11 @@ static void write_shards(struct sim *sim, struct machine *machine)
     answer(sim, machine, (struct keel_saving_answer){0});
 }
 
-static void publish(struct sim *sim, struct machine *machine, struct keel_generation chosen)
+static void publish(struct sim *sim, struct machine *machine, const struct keel_saving *saving)
 {
+    if (fails(sim, machine, saving))
+        return;
+    struct keel_generation chosen = saving->chosen;
     struct disk *disk = &machine->agent.job->disk;
     int places = keel_cluster_scene(machine->agent.cluster).roster->places;
     const struct snapshot *draft = draft_of(machine->agent.job, chosen.step, chosen.written_in);
@@ -164,7 +178,7 @@ void saver_work(struct sim *sim, struct machine *machine)
     else if (saving.phase == KEEL_SAVING_IDLE || saver->answered || !sim_chance(sim, 500))
         return;
     else if (saving.phase == KEEL_SAVING_PUBLISHING && view->controller == machine->node)
-        publish(sim, machine, saving.chosen);
+        publish(sim, machine, &saving);
     else if (saving.phase <= KEEL_SAVING_WRITING && agent->ending &&
              (!agent->ranks || agent->shape != view->shape.changes))
         answer(sim, machine, (struct keel_saving_answer){0});
@@ -173,7 +187,7 @@ void saver_work(struct sim *sim, struct machine *machine)
     else if (saving.phase == KEEL_SAVING_WRITING && agent->ranks && !saver->copied)
         copy(sim, machine, view);
     else if (saving.phase == KEEL_SAVING_WRITING && agent->ranks)
-        write_shards(sim, machine);
+        write_shards(sim, machine, &saving);
     else if (saving.phase == KEEL_SAVING_LOADING && agent->ranks && !agent->fetching)
         load(sim, machine, &saving);
 }
@@ -198,7 +212,7 @@ void check_saving(struct sim *sim, struct machine *machine, const struct keel_it
         promise(sim, !agent->saver.loaded || loaded->damaged_place < 0, machine,
                 "has loaded a damaged checkpoint");
     }
-    if (news->kind != KEEL_ITEM_SAVED)
+    if (news->kind != KEEL_ITEM_SAVED || result->retry)
         return;
     sim->saw[result->why >= KEEL_SAVE_STOP ? SAW_DUMP : SAW_CHECKPOINT] |=
         result->outcome == KEEL_SAVE_PUBLISHED;

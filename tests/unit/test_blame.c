@@ -55,7 +55,7 @@ static void check(void **state)
     const struct example *example = *state;
     struct keel_activity activities[MOST];
     struct keel_wait_edge edges[MOST];
-    struct keel_scene scene = {activities, strlen(example->doing), edges, 0, TIMEOUT};
+    struct keel_wait_graph scene = {activities, strlen(example->doing), edges, 0, TIMEOUT};
     bool guilty[MOST];
     char marks[MOST + 1] = "";
     for (size_t i = 0; i < scene.count; i++) {

@@ -84,7 +84,7 @@ static void visit_slot(int slot, const struct keel_table *table, int owner, bool
 {
     for (size_t i = 0; i < table->header.regions; i++) {
         const struct keel_snapshot_pool *pool = &table->pools[table->entries[i].scope];
-        struct keel_span piece = keel_overlap(table->entries[i].span, pool->slice);
+        struct keel_byte_span piece = keel_overlap(table->entries[i].span, pool->slice);
         char *wanted = malloc(piece.size + 1), *found = malloc(piece.size + 1);
         size_t start = pool->start + piece.start - pool->slice.start;
         for (size_t at = 0; at < piece.size; at++)

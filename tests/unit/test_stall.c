@@ -136,7 +136,7 @@ static void an_unanswered_ping_makes_a_cycle_a_link(void **state)
     waits(2, 4);
     waits(4, 0);
     expect(KEEL_STALL_CYCLE, false, 1 << 0 | 1 << 2 | 1 << 4);
-    ranks[2].reach = KEEL_ASKED;
+    ranks[2].reach = KEEL_PINGED;
     expect(KEEL_STALL_NONE, false, 0);
     ranks[2].reach = KEEL_UNREACHED;
     expect(KEEL_STALL_LINK, false, 1 << 2 | 1 << 4);

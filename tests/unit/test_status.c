@@ -66,18 +66,19 @@ static void outliers_come_first_and_the_rest_share_a_row(void **state)
     memset(&ranks[8000], 0, PER_NODE * sizeof *ranks);
     print();
     assert_string_equal(
-        table,
-        "job j: running, 10000 ranks, epoch 2, 1 recent recovery\n"
-        "controller: node 0 on gpu0\n"
-        "working nodes (1250): 0-1249\n\n"
-        "RANKS                COUNT  NODE            STEP  HEALTH      STILL  DOING\n"
-        "17                       1  2 gpu2          1234  stopped    12.0 s\n"
-        "4000                     1  500 gpu500      1234  suspect    12.0 s  slow, costs 48% of the time\n"
-        "8000-8007                8  -                  -  unheard         -\n"
-        "5                        1  0 gpu0          1234  section    12.0 s  \"saving\"\n"
-        "9999                     1  1249 gpu1249    1233  waiting    12.0 s  all-reduce, for rank 0\n"
-        "0-4,6-16,18-3999,...  9988  -               1234  waiting    12.0 s  all-reduce, for various "
-        "ranks\n");
+        table, "job j: running, 10000 ranks, epoch 2, 1 recent recovery\n"
+               "controller: node 0 on gpu0\n"
+               "working nodes (1250): 0-1249\n\n"
+               "RANKS                COUNT  NODE             PID    STEP  HEALTH      STILL  DOING\n"
+               "17                       1  2 gpu2           117    1234  stopped    12.0 s\n"
+               "4000                     1  500 gpu500      4100    1234  suspect    12.0 s  "
+               "slow, costs 48% of the time\n"
+               "8000-8007                8  -                  -       -  unheard         -\n"
+               "5                        1  0 gpu0           105    1234  section    12.0 s  \"saving\"\n"
+               "9999                     1  1249 gpu1249   10099    1233  waiting    12.0 s  all-reduce, for "
+               "rank 0\n"
+               "0-4,6-16,18-3999,...  9988  -                  -    1234  waiting    12.0 s  "
+               "all-reduce, for various ranks\n");
 }
 
 static void ranks_that_all_differ_still_fit_a_screen(void **state)

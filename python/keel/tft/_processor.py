@@ -10,7 +10,7 @@ import time
 import traceback
 from typing import NoReturn
 
-from keel import _job, _lib
+from keel import _job, _lib, _variables
 from keel.tft import _agent, _desk, _threads, _torch
 from keel.tft._application import application, for_mindspore
 from keel.tft._controller import Controller
@@ -21,6 +21,7 @@ from keel.tft._replicas import Health
 from keel.tft._rounds import Interrupted, Rounds
 
 EXIT_STATUS = 2
+_AUTO_LOG_MODE = 2  # KEEL_LOG_AUTO
 _TIME_TO_EXIT = 2
 _TIME_TO_CALL_AGAIN = 0.5
 _LONGEST_SLEEP = 0.2
@@ -64,12 +65,10 @@ def _join(options: Options, address: str, port: int) -> _job.Job:
     added = (
         {} if _job.has_agent() else {name: str(v) for name, v in placement.items() if name not in os.environ}
     )
-    os.environ.update(added)
-    try:
+    if _lib.setting("log-mode") == _AUTO_LOG_MODE:
+        added["KEEL_LOG_MODE"] = "PER_PROC"  # MindIO's default
+    with _variables.set_to(added):
         return _job.current()
-    finally:
-        for name in added:
-            del os.environ[name]
 
 
 class Processor:

@@ -8,7 +8,6 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -17,7 +16,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 import keel
-from keel import _gloo, _job, _lib
+from keel import _gloo, _job, _lib, _variables
 from keel._agent_store import AgentStore
 from keel.torch import _progress
 
@@ -76,17 +75,6 @@ def _fresh_store(born_in: int, ranks: list[int]) -> tuple[str, c10d.Store]:
     return name, c10d.PrefixStore(name, store)
 
 
-@contextlib.contextmanager
-def _variables(values: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.update({name: value})
-
-
 def _nccl_options(given: object) -> object:
     """NCCL promises that a communicator can be aborted only if that is non-blocking."""
     if given is not None or "TORCH_NCCL_USE_COMM_NONBLOCKING" in os.environ:
@@ -124,7 +112,7 @@ class Connection:
         group.group_rank, group.group_size = ranks.index(_job.current().rank), len(ranks)
         # Keel's verdict on a stuck rank is to come before the library's own.
         group.global_ranks_in_group, group.timeout = ranks, 2 * timeout
-        with _variables(_NCCL_VARIABLES if is_nccl else {}):
+        with _variables.set_to(_NCCL_VARIABLES if is_nccl else {}):
             self.backend = self._await_building(plugin, group, _nccl_options(options) if is_nccl else options)
         _watch(self)
 

@@ -30,7 +30,7 @@ static struct {
     bool has_run;
 } job;
 
-static bool is_span(struct keel_span ranks)
+static bool is_span(struct keel_rank_span ranks)
 {
     return ranks.first >= 0 && ranks.count >= 0 && ranks.first <= NODES * KEEL_MAX_LOCAL_RANKS - ranks.count;
 }
@@ -130,14 +130,14 @@ static void tick(void)
     deliver_all();
 }
 
-static struct keel_span ranks_of(const struct keel_cluster *cluster)
+static struct keel_rank_span ranks_of(const struct keel_cluster *cluster)
 {
     struct keel_scene scene = keel_cluster_scene(cluster);
     if (!scene.view)
-        return (struct keel_span){0};
-    struct keel_span ranks =
+        return (struct keel_rank_span){0};
+    struct keel_rank_span ranks =
         keel_roster_ranks(scene.roster, keel_scene_seat(scene, keel_self(cluster)->node)->place);
-    return (struct keel_span){ranks.first, KEEL_LESSER(ranks.count, RANKS)};
+    return (struct keel_rank_span){ranks.first, KEEL_LESSER(ranks.count, RANKS)};
 }
 
 static struct keel_item event_of(const struct keel_cluster *cluster, int rank, int type)
@@ -227,7 +227,7 @@ static void take_frame(struct keel_cluster *receiver, const struct part *part)
 static void play_at(int node, const struct part *part)
 {
     struct keel_cluster *cluster = job.nodes[node];
-    struct keel_span ranks = cluster ? ranks_of(cluster) : (struct keel_span){0};
+    struct keel_rank_span ranks = cluster ? ranks_of(cluster) : (struct keel_rank_span){0};
     if (part_is(part, "start"))
         start_agent(node);
     else if (!cluster)

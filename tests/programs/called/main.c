@@ -1,7 +1,8 @@
 /* called FAULT...: eight steps with every callback, each of which prints its name and its step.
  *
  * A fault is RANK:POINT:ACTION, where the point is a callback, or `step` or `update` for the beginning and
- * the end of the fourth step. It happens once, or with RANK:POINT:ACTION! every time. */
+ * the end of the fourth step, `end` for after the loop, or `error` for after its failure. It happens once, or
+ * with RANK:POINT:ACTION! every time. */
 #include <fcntl.h>
 #include <inttypes.h>
 #include <signal.h>
@@ -11,6 +12,7 @@
 #include <unistd.h>
 
 #include <keel/keel.h>
+#include <keel/rma.h>
 
 enum { STEPS = 8, FAULTY_STEP = 3 };
 
@@ -47,6 +49,10 @@ static int reach(const char *point, struct keel_error *err)
         state ^= 1;
     if (strstr(action, "trouble"))
         return keel_report_error(job, KEEL_LINK_ERROR, NULL, err);
+    if (strstr(action, "allocate"))
+        return keel_rma_allocate(keel_world(job), 1, &(struct keel_allocation *){NULL}, err);
+    if (strstr(action, "barrier"))
+        return keel_barrier(keel_world(job), NULL, err);
     return strstr(action, "fail") ? snprintf(err->text, sizeof err->text, "no luck") : 0;
 }
 
@@ -93,8 +99,10 @@ int main(int argc, char **argv)
         rc = keel_on(job, occasion, call_back, (void *)&names[occasion], &err);
     if (rc != KEEL_OK || keel_on(job, KEEL_ON_EXIT + 1, call_back, NULL, NULL) != KEEL_EINVAL)
         return 1;
-    if (train(&err) != KEEL_DONE)
+    if (train(&err) != KEEL_DONE || reach("end", &err) != KEEL_OK) {
+        reach("error", &err);
         _exit(1); /* at once, which must not cut the last callbacks short */
+    }
     rc = keel_on(job, KEEL_ON_STOP, call_back, NULL, NULL);
     dprintf(STDOUT_FILENO, "rank %d step %" PRIu64 " state %" PRIx64 "\n", rank, steps_done, state);
     keel_leave(job);

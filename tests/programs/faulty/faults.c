@@ -83,13 +83,23 @@ static void die_at_exit(void)
     die(0);
 }
 
+static void hang(int signal)
+{
+    static const char news[] = "snagged\n";
+    if (write(STDOUT_FILENO, news, sizeof news - 1) < 0)
+        die(signal);
+    for (;;)
+        pause();
+}
+
 void faults_trap(const char *act, void *memory, size_t size)
 {
     size_t page = (size_t)sysconf(_SC_PAGESIZE);
     char *middle = (char *)memory + size / 2;
-    if (strcmp(act, "trap") != 0)
+    bool snags = strcmp(act, "snag") == 0;
+    if (strcmp(act, "trap") != 0 && !snags)
         return;
-    sigaction(SIGSEGV, &(struct sigaction){.sa_handler = die}, NULL);
+    sigaction(SIGSEGV, &(struct sigaction){.sa_handler = snags ? hang : die}, NULL);
     atexit(die_at_exit); /* A system call that touches the page fails, and raises no signal. */
     if (mprotect(middle - (uintptr_t)middle % page, page, PROT_NONE) < 0)
         abort();

@@ -15,5 +15,6 @@ const char *faults_strike(const char *place, uint64_t step);
  */
 void faults_damage(const char *act, void *memory, size_t size);
 
-/* Die by SIGKILL at the first touch of the page in the middle of this memory, if act is "trap". */
+/* Die by SIGKILL at the first touch of the page in the middle of this memory, if act is "trap". If it is
+ * "snag", hang there. */
 void faults_trap(const char *act, void *memory, size_t size);

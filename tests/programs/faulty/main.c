@@ -97,6 +97,16 @@ static int fall_ill(const char *act)
         keel_report_error(job, is(act, "uce") ? KEEL_MEMORY_ERROR : KEEL_LINK_ERROR, "on device 0", &err));
 }
 
+static int poll_barrier(void)
+{
+    struct keel_request *request;
+    int rc = keel_barrier(world, &request, &err);
+    if (rc == KEEL_OK)
+        while ((rc = keel_wait(request, 0, &err)) == KEEL_PENDING)
+            usleep(1000);
+    return check(rc);
+}
+
 static int average(const char *act)
 {
     faults_trap(act, gradients, sizeof gradients);
@@ -109,6 +119,8 @@ static int average(const char *act)
     if (is(act, "int16") || is(act, "float16"))
         return check(keel_allreduce(world, gradients, gradients, WEIGHTS,
                                     is(act, "int16") ? KEEL_INT16 : KEEL_FLOAT16, KEEL_SUM, NULL, &err));
+    if (is(act, "poll"))
+        return poll_barrier();
     if (is(act, "barrier"))
         return check(keel_barrier(world, NULL, &err));
     return check(keel_allreduce(world, gradients, gradients, WEIGHTS - is(act, "count"),
@@ -179,6 +191,7 @@ int main(int argc, char **argv)
         faults_trap(faults_strike("load", 0), private_state, sizeof private_state);
         faults_trap(faults_strike("receive", 0), weights, sizeof weights);
     }
+    faults_trap(faults_strike("loop", 0), private_state, sizeof private_state);
     while (check(keel_next_step(job, 0, total, &step, &err)) == KEEL_OK && train(step))
         continue;
     faults_strike("epilogue", 0);
