@@ -16,8 +16,10 @@ SEEDS = ROOT / "tests/fuzz/seeds"
 
 # The strings of these files are a target's dictionary.
 SOURCES = {
+    "agent": "agent/[cdmn]*.c",
     "checkpoint": "checkpoint/*.c",
     "control": "../tests/fuzz/control/*.c",
+    "link": "link/stream.c",
     "logs": "diagnose/*.c",
     "mpi_conf": "base/*mpi*.c",
     "one_sided": "rma/server.c",
