@@ -9,6 +9,7 @@ import signal
 from collections import Counter
 from pathlib import Path
 
+import conda_forge
 import pytest
 from harness import PROGRAMS, SCRIPTS, Tail, children, wait_until
 from results import results
@@ -107,10 +108,12 @@ class Endurance:
         }
 
 
-def endure(cluster, start, ranks, command, rank_slack_kib):
+def endure(cluster, start, ranks, command, rank_slack_kib, more_flags=()):
     # An overloaded machine must not evict a survivor.
     flags = "--max-restarts", 2 * RECOVERIES, "--node-timeout", "30s", "--checkpoint-every", 50
-    job = cluster(ranks, *flags, *command, 10**9, namespaces=True, order=[], env={"SAME_SEED": 1})
+    job = cluster(
+        ranks, *flags, *more_flags, *command, 10**9, namespaces=True, order=[], env={"SAME_SEED": 1}
+    )
     job.hosts = [dataclasses.replace(host, enter=(*host.enter, *OWN_SHM)) for host in job.hosts]
     for node in range(len(ranks)):
         job.start(node)
@@ -135,6 +138,11 @@ def endure(cluster, start, ranks, command, rank_slack_kib):
 
 def test_nothing_grows_on_one_node(cluster, start):
     endure(cluster, start, [3], [PROGRAMS / "faulty"], 0)
+
+
+def test_nothing_grows_on_three_nodes_with_libfabric_2(cluster, start, tmp_path):
+    library = conda_forge.installation("TEST_LIBFABRIC_2", "libfabric1=2", tmp_path) / "lib/libfabric.so.1"
+    endure(cluster, start, [1, 2, 1], [PROGRAMS / "faulty"], 0, ["--ofi-library", library])
 
 
 def test_only_libfabrics_leak_grows_on_three_nodes(cluster, start):

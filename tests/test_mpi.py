@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import resource
-import shutil
 import signal
 import socket
 import subprocess
@@ -12,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import conda_forge
 import pytest
 from harness import KEEL_TRAIN, PROGRAMS, ROOT, SCRIPTS, is_alive, kill_tree, parent, wait_until
 from mpi import PLAIN, QUICK, assert_whole_world
@@ -47,15 +47,8 @@ def variables_of(job):
 
 @pytest.fixture(scope="session")
 def open_mpi_5(tmp_path_factory):
-    """TEST_OPEN_MPI_5 names an installation. Without it, micromamba makes one."""
     folder = tmp_path_factory.mktemp("openmpi5")
-    prefix = Path(os.environ.get("TEST_OPEN_MPI_5", folder / "prefix"))
-    if not prefix.exists():
-        if not shutil.which("micromamba"):
-            pytest.skip("needs TEST_OPEN_MPI_5 or micromamba")
-        subprocess.run(
-            ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", "openmpi=5"], check=True
-        )
+    prefix = conda_forge.installation("TEST_OPEN_MPI_5", "openmpi=5", folder)
     assert "#define OMPI_MAJOR_VERSION 5" in (prefix / "include" / "mpi.h").read_text()
     libraries = f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lmpi"
     source = SCRIPTS / "mpi" / "plain_mpi.c"
