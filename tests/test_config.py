@@ -216,6 +216,12 @@ def test_the_warning_comes_at_least_one_check_ahead():
     assert all(name in message for name in env)
 
 
+@pytest.mark.parametrize("name", ["checkpoint-dir", "resume", "log-dir", "events", "token-file"])
+def test_a_tilde_that_the_shell_has_left_is_the_home_directory(name):
+    for typed, meant in {"~/a": "/home/ann/a", "~": "/home/ann", "~a": "~a", "./~": "./~"}.items():
+        assert settings(f"--{name}={typed}", env={"HOME": "/home/ann"})[name]["value"] == meant
+
+
 def test_the_token_is_never_shown():
     result = keel("config", "--json", env={"KEEL_TOKEN": "a-secret-of-some-length"})
     assert (result.returncode, result.stderr) == (0, "") and "a-secret" not in result.stdout

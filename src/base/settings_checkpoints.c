@@ -68,12 +68,12 @@ static bool is_resume(char *text)
 
 /* clang-format off */
 const struct keel_value_type
-    keel_optional_folder_type = {KEEL_STORE_STRING, "DIR", .range = "a path"},
+    keel_optional_folder_type = {KEEL_STORE_STRING, "DIR", .range = "a path", .is_path = true},
     keel_interval_type = {KEEL_STORE_STRING, "N|TIME", "a number of steps, or a time with its unit",
                           .check = is_interval},
     keel_signal_type = {KEEL_STORE_STRING, "SIGNAL",
                         "none, HUP, INT, QUIT, USR1, USR2, ALRM, TERM, URG, XCPU or PWR, by name or number",
                         .check = is_signal},
     keel_resume_type = {KEEL_STORE_STRING, "FROM", "auto, never, or the path of a checkpoint or of a directory "
-                        "of them", .check = is_resume};
+                        "of them", .check = is_resume, .is_path = true};
 /* clang-format on */

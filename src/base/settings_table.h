@@ -21,7 +21,7 @@ struct keel_value_type {
     /* Both get trimmed text, which they may change. A string has `check`, or nothing if any will do. */
     bool (*parse)(const struct keel_setting *setting, char *text, int64_t *number);
     bool (*check)(char *text);
-    bool keeps_quotes;
+    bool keeps_quotes, is_path;
 };
 
 extern const struct keel_value_type keel_count_type, keel_duration_type, keel_size_type, keel_ranks_type,

@@ -73,6 +73,20 @@ static void drop_line_ends(char *text)
         text[--length] = '\0';
 }
 
+/* Shells leave the tilde in --log-dir=~/logs and in quotes, and a directory named "~" is a trap to remove.
+ * Takes `path`, and returns NULL for want of memory. */
+static char *expand_home(char *path)
+{
+    const char *home = getenv("HOME");
+    char *expanded;
+    if (path[0] != '~' || (path[1] && path[1] != '/') || !home || *home != '/')
+        return path;
+    if (asprintf(&expanded, "%s%s", home, path + 1) < 0)
+        expanded = NULL;
+    free(path);
+    return expanded;
+}
+
 int keel_setting_store(struct keel_config *config, const struct keel_setting *setting, const char *text,
                        const char *source, struct keel_error *err)
 {
@@ -85,6 +99,8 @@ int keel_setting_store(struct keel_config *config, const struct keel_setting *se
         drop_line_ends(copy);
     else
         keel_trim(copy);
+    if (type->is_path && !(copy = expand_home(copy)))
+        return keel_fail_nomem(err);
     int64_t number = 0;
     bool valid = type->parse ? type->parse(setting, copy, &number) : !type->check || type->check(copy);
     if (valid && type->storage == KEEL_STORE_STRING) {
