@@ -17,6 +17,7 @@ KILLED = "Out of memory: Killed process {} (python)"
 XID = "NVRM: Xid (PCI:0000:5e:00): 31, pid=9, MMU Fault"
 LAUNCHED = "  Rank {} has launched up to operation {} -- GPU 0"
 UNPLACED = "5m Warning FailedScheduling pod/a-0 0/4 nodes are available"
+FAILED_SEND = "OFI poll failed (ofi_events.c:1077:Input/output error - PTLTE_NOT_FOUND)"
 POWER_OFF = "System is powering down."
 NCCL_VERSION = "[rank{}]:n1:1:1 [0] NCCL INFO NCCL version 2.{}+cuda12"
 
@@ -159,6 +160,25 @@ CASES = {
         "numerical",
         [],
         [*steps(1), *["step 9 loss nan"] * 3, "Training complete."],
+    ),
+    "two containers' launchers have one pid": (
+        "app-exception",
+        [1],
+        [*raised(1, "KeyError: 1"), *summary(1, host="n2"), watchdog(0), *summary(0)],
+    ),
+    "sends fail before srun tells of the crash": ("crash-signal", [3], [FAILED_SEND, SEGFAULT]),
+    "failed sends end in an abort": ("network-link", [], [FAILED_SEND, "srun: error: n2: task 3: Aborted"]),
+    "Open MPI 5 names the process in one line": (
+        "app-exception",
+        [5],
+        ["Fortran runtime error: Index '0'", "   Process name: [prterun-n1-81@1,5] Exit code:    2"],
+    ),
+    "the launcher is not installed": ("bad-config", [], ["job.sh: line 14: torchrun: command not found"]),
+    "another command is not": ("none", [], ["job.sh: line 2: module: command not found"]),
+    "a batch script from Windows": (
+        "bad-config",
+        [],
+        ["sbatch: error: Batch script contains DOS line breaks"],
     ),
     "NCCL's monitor": ("collective-timeout", [1], [LAUNCHED.format(0, 78), LAUNCHED.format(1, 77)]),
     "the flight recorder": ("collective-timeout", [3, 5], [*WAITS, "missing ranks: {3, 5}"]),

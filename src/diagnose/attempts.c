@@ -19,35 +19,6 @@ static void drop_superseded_files(struct keel_case *c)
     keel_map_free(&newest);
 }
 
-/* Jobs may share a log folder: LOGDIR/JOB/HOST. Keep the one that Keel started last. */
-static void drop_older_keel_jobs(struct keel_case *c)
-{
-    const struct keel_clue *newest = NULL;
-    struct keel_map older = {0};
-    KEEL_EACH_CLUE (clue, c)
-        if ((clue->flags & LINE_KEEL) && (!newest || clue->time > newest->time))
-            newest = clue;
-    KEEL_EACH_CLUE (clue, c) {
-        /* The agents' own logs mix all jobs. They and the agents' messages say nothing that the events do
-         * not. */
-        bool retold = strncmp(clue->rule->id, "keel.said-", strlen("keel.said-")) == 0 &&
-                      clue->rule->role != ROLE_RESTART && clue->rule->role != ROLE_ENDING;
-        if (newest && (retold || strstr(c->logs->sources.at[clue->source].name, "ttp_log.log"))) {
-            clue->rule = keel_rules_find(c->rules, "line.seen");
-            clue->standing = STANDING_DROPPED;
-        }
-        if (!newest || !(clue->flags & LINE_KEEL))
-            continue;
-        bool other = clue->word[W_GROUP] != newest->word[W_GROUP];
-        keel_map_agree(&older, (uint64_t)c->places[clue->source].folder, other);
-        if (other)
-            clue->standing = STANDING_DROPPED;
-    }
-    for (size_t i = 0; i < c->logs->sources.count; i++)
-        c->places[i].superseded |= keel_map_get(&older, (uint64_t)c->places[i].folder) == true;
-    keel_map_free(&older);
-}
-
 /* Each of Keel's nodes has a folder. One that did not see the last recovery had been lost before it. */
 static void drop_replaced_keel_nodes(struct keel_case *c)
 {
@@ -76,6 +47,23 @@ static bool is_ending(const struct keel_clue *clue)
            clue->rule->role == ROLE_SUCCESS;
 }
 
+/* Launchers in containers have one pid. Their closing summaries show that each failure is another host's. */
+static bool each_host_failed_once(const struct keel_case *c, size_t start, size_t end)
+{
+    const struct keel_rule *failed = keel_rules_find(c->rules, "torchrun.failed");
+    const struct keel_rule *summary = keel_rules_find(c->rules, "torchrun.summary-exit");
+    struct keel_map hosts = {0};
+    size_t failures = 0;
+    for (size_t i = start; i < end; i++) {
+        failures += c->clues.at[i]->rule == failed ? c->clues.at[i]->count : 0;
+        if (c->clues.at[i]->rule == summary && c->clues.at[i]->word[W_HOST])
+            *keel_map_at(&hosts, (uint64_t)c->clues.at[i]->word[W_HOST]) = true;
+    }
+    bool once = failures <= hosts.count;
+    keel_map_free(&hosts);
+    return once;
+}
+
 /* torchrun restarts its workers in silence. It shows in a launcher that reports a failure and carries on. */
 static size_t find_silent_restart(const struct keel_case *c, size_t start, size_t end)
 {
@@ -84,7 +72,7 @@ static size_t find_silent_restart(const struct keel_case *c, size_t start, size_
     const struct keel_rule *finished = keel_rules_find(c->rules, "torchrun.finished");
     struct keel_map reports = {0};
     size_t cut = start, open = start; /* `open` follows a failure that may have been the end */
-    bool carried_on = false;
+    bool carried_on = false, apart = each_host_failed_once(c, start, end);
     for (size_t i = start; i < end; i++) {
         const struct keel_clue *clue = c->clues.at[i];
         bool advances = clue->rule->role == ROLE_FACT && clue->number[F_DONE] >= 0 && open > start &&
@@ -96,7 +84,7 @@ static size_t find_silent_restart(const struct keel_case *c, size_t start, size_
         cut = carried_on ? open : cut;
         carried_on = false;
         open = i + 1;
-        if (clue->number[F_LAUNCHER] == KEEL_NONE)
+        if (clue->number[F_LAUNCHER] == KEEL_NONE || apart)
             continue;
         uint64_t launcher = keel_mix((uint64_t)clue->number[F_LAUNCHER], (uint64_t)clue->number[F_TASK]);
         int32_t *before = keel_map_at(&reports, keel_mix(launcher, (uint64_t)clue->word[W_HOST]));
@@ -260,7 +248,7 @@ static void drop_outdated_keel_records(struct keel_case *c)
 void keel_keep_last_attempt(struct keel_case *c)
 {
     drop_superseded_files(c);
-    drop_older_keel_jobs(c);
+    keel_keep_last_job(c);
     drop_replaced_keel_nodes(c);
     drop_outdated_keel_records(c);
     KEEL_EACH_CLUE (clue, c)

@@ -1,6 +1,6 @@
 /* The state of one diagnosis. These steps fill it, in this order:
  *   places    which host, rank and attempt each file belongs to
- *   attempts  leave out all but the last attempt
+ *   attempts  leave out all but the last attempt, of the last of Keel's jobs (jobs.c)
  *   identity  which process wrote each clue
  *   clocks    put all times on one clock
  *   standing  which clues are consequences, were survived, or are from another time
@@ -115,6 +115,7 @@ void keel_case_free(struct keel_case *c);
 void keel_read_paths(struct keel_case *c);
 void keel_settle_places(struct keel_case *c);
 void keel_complete_times(struct keel_case *c);
+void keel_keep_last_job(struct keel_case *c);
 void keel_keep_last_attempt(struct keel_case *c);
 void keel_compare_npu_info(struct keel_case *c);
 void keel_identify(struct keel_case *c);

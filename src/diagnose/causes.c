@@ -92,14 +92,25 @@ static bool is_better_root(const struct keel_case *c, const struct keel_clue *a,
     return depth_of(a) > depth_of(b);
 }
 
+/* Sends to a rank that has crashed fail while its core is still being written, and so before its launcher
+ * tells. An abort or a kill may as well follow from them. */
+static bool is_send_to_crashed(const struct keel_clue *clue, const struct keel_clue *death)
+{
+    int32_t signal = death->number[F_SIGNAL];
+    return clue->rule->blames == BLAMES_PEER && death->rule->role == ROLE_EXIT &&
+           keel_role_of(death) == ROLE_CRASH && signal != SIGABRT && signal != SIGKILL &&
+           clue->process != death->process;
+}
+
 /* A rank that its launcher found dead by a signal, without a word, outranks another's unknown exception. */
 static bool died_first(const struct keel_case *c, const struct keel_clue *death,
                        const struct keel_clue *error)
 {
     if (!death || keel_role_of(death) != ROLE_CRASH || death->number[F_SIGNAL] == SIGABRT)
         return false;
-    return keel_role_of(error) == ROLE_ERROR && keel_rank_of(c, death) != KEEL_NONE &&
-           death->process != error->process && keel_stream_of(c, death) == keel_stream_of(c, error);
+    return (keel_role_of(error) == ROLE_ERROR || is_send_to_crashed(error, death)) &&
+           keel_rank_of(c, death) != KEEL_NONE && death->process != error->process &&
+           keel_stream_of(c, death) == keel_stream_of(c, error);
 }
 
 const struct keel_clue *keel_first_cause(const struct keel_case *c)
@@ -164,7 +175,7 @@ static bool tells_more(const struct keel_case *c, const struct suspects *suspect
         return false;
     if (role == ROLE_ERROR && root->rule->role == ROLE_CRASH && keel_stands_above(c, root, clue))
         return false; /* a signal's handler aborts the job */
-    if (clue->rule->blames == BLAMES_PEER && keel_precedes(c, root, clue))
+    if ((clue->rule->blames == BLAMES_PEER && keel_precedes(c, root, clue)) || is_send_to_crashed(clue, root))
         return false;
     /* An error that seemed survived is still the best account of a process that then exited. */
     bool exited =
@@ -261,6 +272,24 @@ static void blame_only_rank(const struct keel_case *c, struct keel_verdict *verd
         KEEL_PUSH(verdict->culprits, only);
 }
 
+/* Keel names the rank that exited first. The others may have raised the very same error meanwhile. */
+static bool raised_by_all(const struct keel_case *c, const struct keel_verdict *verdict)
+{
+    const struct keel_clue *root = root_of(verdict);
+    enum keel_role role = keel_role_of(root);
+    struct keel_map ranks = {0};
+    if (verdict->chain.at[0]->rule != keel_rules_find(c->rules, "keel.fault.exited") || c->world < 2 ||
+        (role != ROLE_CAUSE && role != ROLE_ERROR))
+        return false;
+    KEEL_EACH_CLUE (clue, c)
+        if (clue->rule == root->rule && clue->standing == STANDING_LIVE && keel_rank_of(c, clue) >= 0 &&
+            (role == ROLE_CAUSE || strcmp(clue->text + clue->focus, root->text + root->focus) == 0))
+            *keel_map_at(&ranks, (uint64_t)keel_rank_of(c, clue) + 1) = true;
+    bool all = ranks.count >= (size_t)c->world;
+    keel_map_free(&ranks);
+    return all;
+}
+
 void keel_deepen(struct keel_case *c, struct keel_verdict *verdict)
 {
     for (const struct keel_clue *clue;
@@ -278,8 +307,12 @@ void keel_deepen(struct keel_case *c, struct keel_verdict *verdict)
         else if (keel_is_system(clue) && clue->word[W_HOST] && !was_killed)
             narrow_to_host(c, verdict, clue->word[W_HOST]);
     }
-    if (root_of(verdict)->word[W_HOST])
+    if (raised_by_all(c, verdict)) {
+        verdict->alike = true;
+        verdict->culprits.count = verdict->hosts.count = 0;
+    } else if (root_of(verdict)->word[W_HOST]) {
         blame_only_rank(c, verdict, root_of(verdict)->word[W_HOST]);
+    }
 }
 
 /* ---- Whose it is ---- */

@@ -56,6 +56,7 @@ static const char *kind_of_fault(const json_t *fault, const char *kind)
         {"link", "have not reached each other", "set-up"},
         {"link", "needs libfabric", "set-up"},
         {"link", "provider", "set-up"},
+        {"absent", "--join-timeout", "set-up"},
         {"mismatch", " is refused, as ", "checkpoint"},
     };
     const char *message = json_string_value(json_object_get(fault, "message"));
@@ -67,15 +68,22 @@ static const char *kind_of_fault(const json_t *fault, const char *kind)
     return kind;
 }
 
+const struct keel_rule *keel_rule_of_status(const struct keel_rules *rules, int32_t status)
+{
+    return keel_rules_find(rules, status == 0                  ? "keel.finished"
+                                  : status == SAVED_STATUS     ? "keel.saved"
+                                  : status == BAD_USAGE_STATUS ? "keel.refused"
+                                                               : "keel.failed");
+}
+
 static const struct keel_rule *rule_of(const struct keel_rules *rules, const json_t *event)
 {
     const char *name = json_string_value(json_object_get(event, "event"));
     const char *kind = json_string_value(json_object_get(event, "kind"));
     if (!name || !json_object_get(event, "job") || !json_object_get(event, "version"))
         return NULL;
-    int32_t status = number_of(json_object_get(event, "status"));
-    if (strcmp(name, "finished") == 0 && status != 0)
-        name = status == SAVED_STATUS ? "saved" : status == BAD_USAGE_STATUS ? "refused" : "failed";
+    if (strcmp(name, "finished") == 0)
+        return keel_rule_of_status(rules, number_of(json_object_get(event, "status")));
     if (strcmp(name, "fault") == 0)
         kind = kind_of_fault(event, kind);
     if (strcmp(name, "record") == 0)
@@ -172,6 +180,16 @@ static json_t *load_cut_event(const char *text, size_t length)
     return event;
 }
 
+/* As `jq` leaves a fault: spread over lines, or in one list with the other events. */
+static bool is_rewritten_fault(const struct keel_line *line)
+{
+    const char *at = line->start;
+    while (at < line->end && (*at == ' ' || *at == '\t'))
+        at++;
+    return (keel_read_text(at, line->end, "\"event\"") || keel_read_text(at, line->end, "[{\"version\"")) &&
+           memmem(at, (size_t)(line->end - at), "\"fault\"", strlen("\"fault\""));
+}
+
 void keel_keep_event(struct keel_reader *reader, struct keel_line *line, int64_t number)
 {
     size_t length = (size_t)(line->end - line->message);
@@ -198,6 +216,8 @@ void keel_keep_event(struct keel_reader *reader, struct keel_line *line, int64_t
             keep_record(reader, rule, event, line, number);
         else
             keep_for_each_rank(reader, rule, event, line, number);
+    } else if (is_rewritten_fault(line)) {
+        keel_source_problem(reader->source, "it has events " KEEL_TOO_NEW ": each must be a line of its own");
     }
     json_decref(event);
 }

@@ -74,5 +74,8 @@ bool keel_logs_afford(struct keel_logs *logs, size_t bytes, bool rare);
 struct keel_clue keel_clue_make(struct keel_logs *logs, const struct keel_rule *rule,
                                 const struct keel_fields *fields);
 
+/* What it means that a job of Keel's ended with this status. */
+const struct keel_rule *keel_rule_of_status(const struct keel_rules *rules, int32_t status);
+
 /* Write the logs in the form that `keel parse` leaves and keel_logs_read takes. `host` may be NULL. */
 void keel_digest_write(const struct keel_logs *logs, const char *host, FILE *out);
