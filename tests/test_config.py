@@ -337,8 +337,9 @@ def test_every_torchrun_flag_is_known():
         ("--verison", "did you mean `keel --version`?"),
         ("help rnu", "did you mean `keel run`?"),
         ("diag", "did you mean `keel diagnose`?"),
-        ("ctl save", "`keel ctl --help` lists them"),
-        ("ctl stop", "`keel ctl --help` lists them"),
+        ("-V", "did you mean `keel --version`?"),
+        ("ctl save", "dump saves and ends a job"),
+        ("ctl stop", "`keel ctl --help` lists the others"),
         ("qqqqqq", "`keel --help` lists the commands"),
     ],
 )

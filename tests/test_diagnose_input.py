@@ -138,6 +138,9 @@ def test_more_servers_than_descriptors(tmp_path):
     assert (found["root_ranks"], found["root_hosts"], found["not_read"]) == ([217], ["node217"], [])
 
 
+FAULT = {"version": 1, "job": "j1", "time": 1.5, "event": "fault", "kind": "killed", "ranks": [1]}
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -146,6 +149,8 @@ def test_more_servers_than_descriptors(tmp_path):
         (["a.log", "--jsno"], "--json"),
         (["a.log", "--html"], "needs a value"),
         (["a.log", "--html", "nowhere/a.html"], "cannot write"),
+        (["--html", "a.log", "bad.json"], "would overwrite a.log"),
+        (["a.log", "-j"], "--help lists the flags"),
         (["a.log", "--threads=0"], "1 to 1024"),
         (["a.log", "--rules", "a.log"], "a.log:1: a rule file starts with"),
         (["a.log", "--rules", "empty"], "empty is empty: a rule file starts with"),
@@ -154,6 +159,8 @@ def test_more_servers_than_descriptors(tmp_path):
         (["a.log", "--rules", "bad.json"], 'A: "regex.in" must be'),
         (["a.log", "--ignore", "bad.json"], "blacklist"),
         (["new.keel"], "a format that this Keel does not read"),
+        (["spread.json"], "each must be a line of its own"),
+        (["list.json"], "each must be a line of its own"),
     ],
 )
 def test_what_cannot_be_done(tmp_path, words, message):
@@ -163,11 +170,14 @@ def test_what_cannot_be_done(tmp_path, words, message):
         "new.rules": "keel-rules 2",
         "bad.json": '{"A": {}}',
         "new.keel": '{"keel-parse":2}\n',
+        "spread.json": json.dumps(FAULT, indent=2),
+        "list.json": json.dumps([FAULT]),
     }
     write(tmp_path, files | {"bad.rules": ["keel-rules 1", "cause a", "match abc {rnk}"]})
     done = keel("diagnose", *words, cwd=tmp_path)
     assert done.returncode == 2
     assert message in done.stderr.decode()
+    assert (tmp_path / "a.log").read_text() == TEXT
 
 
 def test_a_users_rule(tmp_path):

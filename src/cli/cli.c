@@ -50,7 +50,8 @@ static const struct keel_cli_flag *find_flag(const struct keel_cli_flag *flags, 
     for (; flags->name; flags++) {
         if (keel_spells(word, strcspn(word, "="), flags->name))
             return flags;
-        keel_suggestion_offer(suggestion, flags->name);
+        if (flags->name[1] == '-') /* any letter is near any other */
+            keel_suggestion_offer(suggestion, flags->name);
     }
     return NULL;
 }

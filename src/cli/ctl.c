@@ -124,7 +124,9 @@ static int read_action(const char *word, struct options *options)
     if (suggestion.nearest)
         return keel_cli_fail(KEEL_CLI_BAD_USAGE, "unknown action \"%s\"; did you mean `keel ctl %s`?", word,
                              suggestion.nearest);
-    return keel_cli_fail(KEEL_CLI_BAD_USAGE, "unknown action \"%s\"; `keel ctl --help` lists them", word);
+    return keel_cli_fail(
+        KEEL_CLI_BAD_USAGE,
+        "unknown action \"%s\"; dump saves and ends a job, and `keel ctl --help` lists the others", word);
 }
 
 static int read_word(const char *word, struct options *options)

@@ -1,5 +1,6 @@
 #include <signal.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -29,6 +30,17 @@ static bool write_page(const json_t *diagnosis, const char *path)
     return out && keel_cli_close_output(out, path);
 }
 
+/* Whoever takes --html for a switch like --json puts a log after it. */
+static bool holds_no_page(const char *path)
+{
+    struct stat found;
+    FILE *file = stat(path, &found) == 0 && S_ISREG(found.st_mode) ? fopen(path, "re") : NULL;
+    int first = file ? fgetc(file) : EOF;
+    if (file)
+        fclose(file);
+    return first != EOF && first != '<';
+}
+
 static int diagnose(struct keel_inquiry *inquiry, void *context)
 {
     const struct outputs *outputs = context;
@@ -37,6 +49,9 @@ static int diagnose(struct keel_inquiry *inquiry, void *context)
     bool page_only = outputs->html && strcmp(outputs->html, "-") == 0;
     if (page_only && outputs->json)
         return keel_cli_fail(COULD_NOT, "--json and `--html -` both want standard output");
+    if (outputs->html && !page_only && holds_no_page(outputs->html))
+        return keel_cli_fail(COULD_NOT, "--html would overwrite %s, which is no page; name the page to write",
+                             outputs->html);
     inquiry->charts = outputs->html;
     if (keel_diagnose(inquiry, &diagnosis, &err) != KEEL_OK)
         return keel_cli_fail(COULD_NOT, "%s", err.text);
@@ -66,8 +81,9 @@ static bool adds_to_agent(const json_t *diagnosis)
 {
     const char *class = keel_text_at(diagnosis, "class"), *rule = keel_text_at(diagnosis, "rule");
     return strcmp(class, "none") != 0 && strcmp(class, "unknown") != 0 &&
-           strcmp(rule, "python.exception") != 0 && strncmp(rule, "keel.", strlen("keel.")) != 0 &&
-           strncmp(rule, "signal.", strlen("signal.")) != 0 && strcmp(rule, class) != 0;
+           strcmp(rule, "python.exception") != 0 && strcmp(rule, "topic.program") != 0 &&
+           strncmp(rule, "keel.", strlen("keel.")) != 0 && strncmp(rule, "signal.", strlen("signal.")) != 0 &&
+           strcmp(rule, class) != 0;
 }
 
 static void explain(char *log_folder)

@@ -53,7 +53,7 @@ static bool belongs_to_run(const char *word)
 
 static int refuse_unknown(const char *name)
 {
-    struct keel_suggestion suggestion = {.typed = name};
+    struct keel_suggestion suggestion = {.typed = strcasecmp(name, "-v") == 0 ? "--version" : name};
     for (size_t i = 0; i < KEEL_COUNT_OF(commands) && !belongs_to_run(name); i++)
         keel_suggestion_offer(&suggestion, commands[i].name);
     keel_suggestion_offer(&suggestion, "--help");
