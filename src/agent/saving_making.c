@@ -152,7 +152,7 @@ static int read_receipt(struct keel_making *making, const char *draft, int place
     if (rc == KEEL_OK && data && size == receipt_size(making, place))
         memcpy(&making->shards[first], data, size);
     else if (rc == KEEL_OK)
-        rc = keel_fail(err, KEEL_ESYS,
+        rc = keel_fail(err, KEEL_EINVAL,
                        "rank %d's shard is not to be seen in %.800s; all nodes must share the checkpoint "
                        "directory",
                        first, making->dir);
@@ -185,7 +185,7 @@ int keel_making_publish(struct keel_making *making, struct keel_progress *progre
         if (!making->shards[making->first_ranks[place]].size)
             rc = read_receipt(making, draft, place, err);
     if (rc == KEEL_OK)
-        rc = keel_checkpoint_publish(&making->save, making->shards, making->job, path_out, err);
+        rc = keel_checkpoint_publish(&making->save, making->shards, making->job, progress, path_out, err);
     if (rc != KEEL_OK && (access(draft, F_OK) == 0 || !keel_making_is_outdone(making, &step, path_out) ||
                           step != making->save.step))
         return rc;

@@ -21,7 +21,7 @@ uint64_t keel_batch_size(const struct keel_batch *batch);
 int keel_batch_write(struct keel_batch *batch, struct keel_chore *chore, struct keel_error *err);
 void keel_batch_clear(struct keel_batch *batch);
 
-/* Succeeds too if another agent has published it. */
+/* Succeeds too if another agent has published it. KEEL_EINVAL means that some place has yet to be written. */
 int keel_making_publish(struct keel_making *making, struct keel_progress *progress, char path_out[PATH_MAX],
                         struct keel_error *err);
 

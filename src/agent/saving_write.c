@@ -108,7 +108,7 @@ static int publish(struct keel_chore *chore, struct keel_error *err)
     if (rc == KEEL_OK && publishing->proof != KEEL_IS_THERE)
         rc = keel_saver_prove(publishing->path, publishing->proof, &chore->progress, err);
     if (rc == KEEL_OK)
-        keel_checkpoints_prune(publishing->making.dir, publishing->making.keep);
+        keel_checkpoints_prune(publishing->making.dir, publishing->making.keep, &chore->progress);
     return rc;
 }
 

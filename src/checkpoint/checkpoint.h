@@ -41,8 +41,9 @@ int keel_checkpoints_list(const char *dir, struct keel_listed **list_out, size_t
                           struct keel_error *err);
 
 /* Remove what is older than the newest `keep` (1 or more) checkpoints that open, and all drafts. So call it
- * with the lock held and no save under way. What cannot be removed is logged and left. */
-void keel_checkpoints_prune(const char *dir, int keep);
+ * with the lock held and no save under way, and cancel it before the next. What cannot be removed is logged
+ * and left. */
+void keel_checkpoints_prune(const char *dir, int keep, struct keel_progress *progress);
 
 /* ---- Saving ---- */
 
@@ -66,7 +67,7 @@ int keel_shard_write(const struct keel_save *save, int rank, int slot, struct ke
 
 /* `shards` has one for each rank. Fails if any of their files is not to be seen from this node. */
 int keel_checkpoint_publish(const struct keel_save *save, const struct keel_shard *shards, const char *job,
-                            char path_out[PATH_MAX], struct keel_error *err);
+                            struct keel_progress *progress, char path_out[PATH_MAX], struct keel_error *err);
 
 /* Remove the draft of a save that has failed. */
 void keel_checkpoint_discard(const struct keel_save *save);

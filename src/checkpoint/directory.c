@@ -16,6 +16,8 @@
 #define DRAFT_PREFIX ".draft-"
 #define STEP_MARK "-step-"
 #define LISTED_NAME "%06" PRIu64 STEP_MARK "%" PRIu64
+#define RANKS_FILES "rank-+([0-9]).@(safetensors|prologue|receipt)"
+#define PARTIAL_FILES "@(" KEEL_MANIFEST "|" RANKS_FILES ").+([-0-9])" KEEL_PARTIAL
 
 /* Only a name that Keel would have given: a copy such as "000007-step-1200.bak" is the user's. */
 static bool parse_name(const char *name, struct keel_listed *listed)
@@ -92,8 +94,28 @@ static int choose_path(const struct keel_save *save, char path[PATH_MAX], struct
     return keel_path(path, err, "%s%s" LISTED_NAME, save->dir, has_slash ? "" : "/", serial, save->step);
 }
 
+/* The manifest goes first, so that what is left after a kill never opens. What the user has put there stays.
+ * Returns false if `path` is no folder that can be read. */
+static bool remove_files(const char *path, bool whole_ones_too)
+{
+    int fd = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    DIR *dir = fd >= 0 ? fdopendir(fd) : NULL;
+    if (!dir) {
+        keel_close(&fd);
+        return false;
+    }
+    if (whole_ones_too)
+        unlinkat(fd, KEEL_MANIFEST, 0);
+    for (const struct dirent *entry; (entry = readdir(dir));)
+        if (fnmatch(whole_ones_too ? "@(" RANKS_FILES "|" PARTIAL_FILES ")" : PARTIAL_FILES, entry->d_name,
+                    FNM_EXTMATCH) == 0)
+            unlinkat(fd, entry->d_name, 0);
+    closedir(dir);
+    return true;
+}
+
 int keel_checkpoint_publish(const struct keel_save *save, const struct keel_shard *shards, const char *job,
-                            char path_out[PATH_MAX], struct keel_error *err)
+                            struct keel_progress *progress, char path_out[PATH_MAX], struct keel_error *err)
 {
     char draft[PATH_MAX];
     struct keel_error why;
@@ -104,26 +126,19 @@ int keel_checkpoint_publish(const struct keel_save *save, const struct keel_shar
     if (rc != KEEL_OK || (rc = keel_manifest_write(draft, save, shards, job, err)) != KEEL_OK ||
         (rc = keel_sync_dir(draft, err)) != KEEL_OK || (rc = choose_path(save, path_out, err)) != KEEL_OK)
         return rc;
-    return rename(draft, path_out) == 0 ? keel_sync_dir(save->dir, err)
-                                        : keel_fail_file(err, "publish", path_out);
+    /* One that was given up for hung would now rank above the saves that came after it. */
+    if ((rc = keel_progress_add(progress, 1, draft, err)) != KEEL_OK)
+        return rc;
+    if (rename(draft, path_out) < 0)
+        return keel_fail_file(err, "publish", path_out);
+    rc = keel_sync_dir(save->dir, err);
+    remove_files(path_out, false); /* of writers that were lost or overtaken */
+    return rc;
 }
 
-/* The manifest goes first, so that what is left after a kill never opens. What the user has put there stays.
- */
 static void remove_checkpoint(const char *path)
 {
-    int fd = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    DIR *dir = fd >= 0 ? fdopendir(fd) : NULL;
-    if (!dir) {
-        keel_close(&fd);
-        return;
-    }
-    unlinkat(fd, KEEL_MANIFEST, 0);
-    for (const struct dirent *entry; (entry = readdir(dir));)
-        if (fnmatch("rank-+([0-9]).@(safetensors|prologue|receipt)", entry->d_name, FNM_EXTMATCH) == 0)
-            unlinkat(fd, entry->d_name, 0);
-    closedir(dir);
-    if (rmdir(path) < 0 && errno != ENOENT)
+    if (remove_files(path, true) && rmdir(path) < 0 && errno != ENOENT)
         keel_log(KEEL_WARNING, "cannot remove %s: %s", path, strerror(errno));
 }
 
@@ -134,13 +149,14 @@ void keel_checkpoint_discard(const struct keel_save *save)
         remove_checkpoint(draft);
 }
 
-static void remove_drafts(const char *path)
+static void remove_drafts(const char *path, struct keel_progress *progress)
 {
     DIR *dir = opendir(path);
     for (const struct dirent *entry; dir && (entry = readdir(dir));) {
         struct keel_save save = {.dir = path};
         if (strncmp(entry->d_name, DRAFT_PREFIX, strlen(DRAFT_PREFIX)) == 0 &&
-            keel_checksum_parse(entry->d_name + strlen(DRAFT_PREFIX), &save.draft))
+            keel_checksum_parse(entry->d_name + strlen(DRAFT_PREFIX), &save.draft) &&
+            keel_progress_add(progress, 1, path, NULL) == KEEL_OK)
             keel_checkpoint_discard(&save);
     }
     if (dir)
@@ -155,18 +171,18 @@ bool keel_checkpoint_opens(const char *path)
     return rc == KEEL_OK;
 }
 
-void keel_checkpoints_prune(const char *dir, int keep)
+void keel_checkpoints_prune(const char *dir, int keep, struct keel_progress *progress)
 {
     char path[PATH_MAX];
     struct keel_listed *list;
     size_t count;
-    remove_drafts(dir);
+    remove_drafts(dir, progress);
     if (keep < 1 || keel_checkpoints_list(dir, &list, &count, NULL) != KEEL_OK)
         return;
     for (size_t i = 0; i < count && keel_path(path, NULL, "%s/%s", dir, list[i].name) == KEEL_OK; i++) {
         if (keep > 0)
             keep -= keel_checkpoint_opens(path);
-        else if (!keel_manifest_may_be_newer(path))
+        else if (keel_progress_add(progress, 1, path, NULL) == KEEL_OK && !keel_manifest_may_be_newer(path))
             remove_checkpoint(path);
     }
     free(list);

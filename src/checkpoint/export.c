@@ -1,8 +1,6 @@
 /* From shards to one plain safetensors file. */
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "base/error.h"
 #include "base/memfd.h"
@@ -249,18 +247,13 @@ static int put(struct joining *joining, const char *name, json_t *parts, const s
 
 static int write_file(struct joining *joining, const char *file, struct keel_error *err)
 {
-    char draft[PATH_MAX];
-    int rc = keel_path(draft, err, "%s.%d.partial", file, (int)getpid());
-    if (rc != KEEL_OK || (rc = visit_tensors(joining, announce, err)) != KEEL_OK ||
-        (rc = keel_header_write(joining->header, draft, joining->size, NULL, &joining->output, err)) !=
+    int rc = visit_tensors(joining, announce, err);
+    if (rc != KEEL_OK ||
+        (rc = keel_header_write(joining->header, file, joining->size, NULL, &joining->output, err)) !=
             KEEL_OK ||
         (rc = keel_output_close(joining->output, visit_tensors(joining, put, err), NULL, err)) != KEEL_OK)
         return rc;
-    if (rename(draft, file) == 0)
-        return keel_sync_parent(file, err);
-    rc = keel_fail_file(err, "write", file);
-    unlink(draft);
-    return rc;
+    return keel_sync_parent(file, err);
 }
 
 int keel_checkpoint_export(const struct keel_checkpoint *checkpoint, const char *file, struct keel_error *err)

@@ -2,12 +2,15 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/text.h"
 #include "base/util.h"
@@ -23,7 +26,7 @@ struct keel_output {
     uint64_t size, submitted;
     XXH3_state_t *hash;
     struct keel_progress *progress;
-    char path[PATH_MAX];
+    char path[PATH_MAX], partial[PATH_MAX];
     char chunk[KEEL_CHUNK];
 };
 
@@ -44,9 +47,11 @@ static int create(struct keel_output *output, uint64_t size, struct keel_error *
     if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur)
         return keel_fail(err, KEEL_ESYS, "cannot write %s: files are limited to %s; raise `ulimit -f`",
                          output->path, keel_format_size(allowed, limit.rlim_cur));
-    /* A new file, in case an earlier writer still has the old one open. */
-    unlink(output->path);
-    output->fd = open(output->path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    int rc = keel_path(output->partial, err, "%s.%d-%" PRId64 KEEL_PARTIAL, output->path, (int)getpid(),
+                       keel_now());
+    if (rc != KEEL_OK)
+        return rc;
+    output->fd = open(output->partial, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     return output->fd >= 0 ? KEEL_OK : keel_fail_file(err, "create", output->path);
 }
 
@@ -121,8 +126,10 @@ int keel_output_close(struct keel_output *output, int rc, struct keel_shard *wri
         rc = keel_fail_file(err, "sync", output->path);
     if (output->fd >= 0 && close(output->fd) < 0 && rc == KEEL_OK)
         rc = keel_fail_file(err, "write", output->path);
+    if (rc == KEEL_OK && rename(output->partial, output->path) < 0)
+        rc = keel_fail_file(err, "write", output->path);
     if (rc != KEEL_OK && output->fd >= 0)
-        unlink(output->path);
+        unlink(output->partial);
     if (rc == KEEL_OK && written)
         *written = (struct keel_shard){output->size, XXH3_64bits_digest(output->hash)};
     XXH3_freeState(output->hash);

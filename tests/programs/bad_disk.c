@@ -16,7 +16,9 @@ __attribute__((visibility("default"))) int fsync(int fd)
     snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
     if (readlink(link, path, sizeof path - 1) < 0 || !(strstr(path, ".safetensors") || strstr(path, ".json")))
         return (int)syscall(SYS_fsync, fd);
-    const char *name = strrchr(path, '/') + 1;
+    char *name = strrchr(path, '/') + 1, *partial = strchr(strchrnul(name, '.') + 1, '.');
+    if (partial)
+        *partial = '\0';
     int log = open("synced", O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
     dprintf(log, "%s\n", name);
     close(log);

@@ -132,8 +132,8 @@ static int save_of(struct model model, uint64_t step, int world, int keep)
         rc = keel_shard_write(&save, rank, slot, NULL, &shards[rank], &err);
         close(slot);
     }
-    if (rc == KEEL_OK && (rc = keel_checkpoint_publish(&save, shards, "job", path, &err)) == KEEL_OK)
-        keel_checkpoints_prune(dir, keep);
+    if (rc == KEEL_OK && (rc = keel_checkpoint_publish(&save, shards, "job", NULL, path, &err)) == KEEL_OK)
+        keel_checkpoints_prune(dir, keep, NULL);
     else
         keel_checkpoint_discard(&save);
     return rc;
@@ -259,8 +259,8 @@ static void all_is_synced_before_the_rename_and_that_before_pruning(void **state
             *end++ = *call;
     /* The new draft; three shards; the manifest; the draft's entries. */
     assert_string_equal(order, "S"
-                               "WSWSWS"
-                               "WS"
+                               "WSRWSRWSR"
+                               "WSR"
                                "S"
                                "RS"
                                "U");
@@ -462,7 +462,7 @@ static void a_save_says_why_it_cannot_be_made(void **state)
     assert_ok(keel_shard_write(&wanted, 0, slot, &progress, &shards[0], &err));
     assert_int_equal(progress.bytes, shards[0].size);
     shards[1] = shards[0];
-    assert_int_equal(keel_checkpoint_publish(&wanted, shards, "job", path, &err), KEEL_ESYS);
+    assert_int_equal(keel_checkpoint_publish(&wanted, shards, "job", NULL, path, &err), KEEL_ESYS);
     assert_says("rank-00001.safetensors is missing; all nodes must share");
     progress.cancelled = true;
     assert_int_equal(keel_shard_write(&wanted, 0, slot, &progress, shards, &err), KEEL_EENDED);
@@ -477,6 +477,45 @@ static void a_save_says_why_it_cannot_be_made(void **state)
     assert_says("snapshot for step 8 is gone");
     keel_checkpoint_discard(&wanted);
     assert_string_equal(listing(), "");
+    close(slot);
+}
+
+/* As when nodes that save alone have the same rank's snapshot, or all publish. */
+static void a_draft_may_be_published_while_its_files_are_written_again(void **state)
+{
+    struct keel_save wanted = {dir, 1, 7, 1};
+    struct keel_shard shard;
+    struct keel_output *failing, *late;
+    char draft[PATH_MAX];
+    glob_t found;
+    int slot = make_slot((struct model){SMALL, false}, 7, 0, 1);
+    (void)state;
+    assert_ok(keel_shard_write(&wanted, 0, slot, NULL, &shard, &err));
+    assert_ok(keel_draft_path(&wanted, draft, &err));
+    assert_ok(keel_output_open(below(draft, "rank-00000.safetensors"), 0, NULL, &failing, &err));
+    keel_output_close(failing, KEEL_ESYS, NULL, NULL);
+    assert_ok(keel_output_open(below(draft, "rank-00000.safetensors"), 0, NULL, &late, &err));
+    assert_ok(keel_checkpoint_publish(&wanted, &shard, "job", NULL, path, &err));
+    assert_int_equal(keel_output_close(late, KEEL_OK, NULL, NULL), KEEL_ESYS);
+    assert_ok(load(1));
+    assert_int_equal(glob(below(path, "*"), 0, NULL, &found), 0);
+    assert_int_equal(found.gl_pathc, 2);
+    globfree(&found);
+    close(slot);
+}
+
+/* It has hung, and the next save has begun. */
+static void a_cancelled_publisher_neither_publishes_nor_prunes(void **state)
+{
+    struct keel_save wanted = {dir, 1, 7, 1};
+    struct keel_progress progress = {.cancelled = true};
+    struct keel_shard shard;
+    int slot = make_slot((struct model){SMALL, false}, 7, 0, 1);
+    (void)state;
+    assert_ok(keel_shard_write(&wanted, 0, slot, NULL, &shard, &err));
+    assert_int_equal(keel_checkpoint_publish(&wanted, &shard, "job", &progress, path, &err), KEEL_EENDED);
+    keel_checkpoints_prune(dir, 1, &progress);
+    assert_string_equal(listing(), ".draft-0000000000000001 ");
     close(slot);
 }
 
@@ -510,6 +549,8 @@ int main(void)
         TEST(a_smaller_job_also_checks_shards_that_it_does_not_need),
         TEST(pruning_counts_whole_ones_and_spares_what_is_not_its_own),
         TEST(a_save_says_why_it_cannot_be_made),
+        TEST(a_draft_may_be_published_while_its_files_are_written_again),
+        TEST(a_cancelled_publisher_neither_publishes_nor_prunes),
         TEST(the_lock_lasts_while_any_agent_of_the_job_has_it),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
