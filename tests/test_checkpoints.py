@@ -139,6 +139,12 @@ def test_resume_chooses_where_to_start(here, tmp_path, unbroken):
     for source, step in (checkpoints(tmp_path)[0], 3), ("saved", 7):
         job = here(*DUMP, "--resume", source, FAULTY, STEPS)
         assert loaded(job) == [step] and results(job, RANKS) == unbroken
+        assert Path(job.events("loaded")[0]["path"]).parent == tmp_path / "saved"
+    older = "--resume", checkpoints(tmp_path)[0]
+    job = here(*DUMP, *IN_DIR, *older, FAULTY, STEPS, "0:update:3:kill", status=SAVED)
+    assert "to resume at step 3, run the same command again\n" in job.stderr, (
+        "--resume auto would take step 7"
+    )
     assert "no checkpoint at absent" in messages(here(*DUMP, "--resume", "absent", FAULTY, 1, status=2))[-1]
     assert "step" not in re.sub("rank .*", "", here(*DUMP, *IN_DIR, FAULTY, 7).stdout), "no step is left"
     job = here(*DUMP, *IN_DIR, "--resume", "never", FAULTY, STEPS, "0:update:2:kill", status=SAVED)
@@ -267,6 +273,21 @@ def test_a_save_that_hangs_ends_by_its_timeout_or_by_ctrl_c(start, tmp_path, pat
     why = "it was interrupted" if patience == "never" else "no progress for the --checkpoint-timeout"
     assert why in job.finish(1).stderr and not job.events("checkpoint")
     assert job.stderr.count("trying once more") == (patience != "never")
+
+
+def test_a_publisher_that_wakes_after_its_timeout_leaves_the_next_save_alone(start, tmp_path):
+    (publishing := tmp_path / "hold-manifest.json").touch()
+    flags = "-n", 1, *IN_DIR, "--checkpoint-every", 3, "--checkpoint-timeout", "2s"
+    job = start(*flags, FAULTY, STEPS, "0:step:5:hang", cwd=tmp_path, env=BAD_DISK)
+    job.wait_for(lambda: "no progress" in job.stderr, "a warning")
+    (next_draft := tmp_path / "saved" / f".draft-{1:016x}").mkdir()
+    threads = Path(f"/proc/{job.process.pid}/task")
+    before = len(list(threads.iterdir()))
+    publishing.unlink()
+    job.wait_for(lambda: len(list(threads.iterdir())) < before, "the end of its thread")
+    assert next_draft.exists()
+    job.process.terminate()
+    assert last_checkpoint(job.finish(SAVED))["step"] == 5 and steps_of(checkpoints(tmp_path)) == [5]
 
 
 @pytest.mark.torch

@@ -82,6 +82,32 @@ def test_a_node_alone_writes_its_last_checkpoint_again_only_if_that_is_gone(clus
     assert_resumes(job)
 
 
+@pytest.mark.parametrize("gone", [True, pytest.param(False, marks=pytest.mark.soak)], ids=["gone", "there"])
+def test_a_node_that_has_joined_since_the_last_checkpoint_looks_for_it(cluster, assert_resumes, gone):
+    flags = *IN_DIR, "--checkpoint-every", "50ms", "--snapshot-every", 10**6
+    job = cluster([1, 1], *flags, "--", FAULTY, ENDLESS)
+    job.next_event("checkpoint")
+    job.wait_output("step 20\n")
+    job.kill(1)
+    job.start(1, "--replace-timeout", 0)
+    job.next_event("recovered")
+    assert not loaded(job[1]) and not job[1].events("checkpoint")
+    [only] = checkpoints(job.folder)
+    if gone:
+        shutil.rmtree(only)
+    job.kill(0)
+    assert_resumes(job.finish(SAVED))
+    assert checkpoints(job.folder) == [only]
+
+
+def test_a_spare_names_the_checkpoint_that_the_job_has_loaded(cluster, run):
+    given = last_checkpoint(run("-n", 1, *DUMP, FAULTY, 9, "0:update:3:kill", status=SAVED))["path"]
+    job = cluster([1, 1], *DUMP, "--resume", given, FAULTY, 9, "0:step:3:kill", spares=1)
+    assert job.next_event("loaded", [1])["path"] == given
+    assert last_checkpoint(job.finish(SAVED)[1])["path"] == given
+    assert "run the same command again\n" in job[1].stderr
+
+
 def test_the_save_callback_is_told_the_step_that_a_node_has_saved_alone(cluster):
     job = cluster([1, 1], "--replace-timeout", 0, PROGRAMS / "called", "0:step:hang")
     job.wait_output("waits")
@@ -109,6 +135,56 @@ def test_a_minority_that_has_all_parts_between_them_saves(cluster, assert_resume
     job.next_event("running")
     job.kill(0, 2)
     assert_resumes(job.finish(SAVED))
+
+
+def paused(cluster, *flags, spares=0):
+    job = cluster([1] * 4, *flags, "--replace-timeout", 0, FAULTY, ENDLESS, spares=spares, env=BAD_DISK)
+    job.next_event("running")
+    ctl(job[0], "pause")
+    return job, job.next_event("paused")["step"]
+
+
+def test_a_node_that_saves_alone_is_overtaken_by_another(cluster, assert_resumes):
+    """Without the spares, neither working node has a majority."""
+    job, _ = paused(cluster, *IN_DIR, spares=2)
+    (publishing := job.folder / "hold-manifest.json").touch()
+    job.freeze(1)
+    job.kill(2, 3)
+    job.wait_for(lambda: "manifest.json" in synced(job.folder), "a save")
+    (writing := job.folder / f"hold-{shard(1)}").touch()
+    job.thaw(1)
+    job.wait_for(lambda: synced(job.folder).count(shard(1)) == 2, "the late node's save")
+    publishing.unlink()
+    job.next_event("checkpoint", [0])
+    writing.unlink()
+    assert "cannot write" not in job.finish(SAVED).stderr and len(checkpoints(job.folder)) == 1
+    assert_resumes(job)
+
+
+@pytest.mark.parametrize(
+    "flags", [pytest.param((), marks=pytest.mark.soak), IN_DIR], ids=["in-place", "in-the-log-directory"]
+)
+def test_the_second_try_of_one_node_in_a_minority_gets_the_others_parts(cluster, assert_resumes, flags):
+    job, step = paused(cluster, *flags)
+
+    def receipts():
+        return len(list(job.folder.rglob("*.receipt")))
+
+    job.freeze(3)
+    job.kill(0, 2)
+    job.wait_for(lambda: receipts() >= 2, "node 1's part")
+    job.freeze(1)
+    before = receipts()
+    (job.folder / "full-once").touch()
+    job.thaw(3)
+    job.wait_for(lambda: receipts() > before or job[3].events("checkpoint"), "node 3's second try")
+    job.thaw(1)
+    job[3].wait_event("finished")
+    if not job[3].events("checkpoint"):  # It has waited no longer than the --node-timeout.
+        job.leave(3)
+    saved = last_checkpoint(job.finish(1 if flags else SAVED)[1])
+    assert saved["step"] == step and "trying once more" in job.stderr
+    assert_resumes(job, "--resume", saved["path"])
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,7 @@ static void leave(struct keel_agent *agent, const struct keel_duty *duty)
 
 static void send_baggage(struct keel_agent *agent, struct keel_duty *duty)
 {
-    duty->packet.blob = keel_reconfigure_pack(agent, keel_store_pack(agent->store));
+    duty->packet.blob = keel_reconfigure_pack(agent, keel_saver_pack(agent, keel_store_pack(agent->store)));
     keel_peers_send(agent->peers, duty->node, &duty->contact, &duty->packet);
     keel_blob_drop(duty->packet.blob);
 }
@@ -117,9 +117,10 @@ static void send_baggage(struct keel_agent *agent, struct keel_duty *duty)
 static void unpack_baggage(struct keel_agent *agent, const struct keel_blob *baggage)
 {
     struct keel_error err;
-    struct keel_blob *store = keel_reconfigure_unpack(agent, baggage);
+    struct keel_blob *rest = keel_reconfigure_unpack(agent, baggage), *store = keel_saver_unpack(agent, rest);
     int rc = keel_store_unpack(agent->store, store, &err);
     keel_blob_drop(store);
+    keel_blob_drop(rest);
     if (rc == KEEL_OK)
         return;
     keel_agent_give_up(agent, "%s", err.text);

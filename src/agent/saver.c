@@ -1,7 +1,20 @@
 /* What the rest of the agent asks of the saver, and what its own files share. */
 #include "agent/saver.h"
 
+#include <stdio.h>
 #include <string.h>
+#include <unistd.h>
+
+/* Paths go into events and messages, which are read from other working directories. */
+void keel_saver_make_absolute(char path[PATH_MAX], const char *given)
+{
+    char *here = *given == '/' ? NULL : getcwd(NULL, 0);
+    size_t length = strlen(given);
+    while (length > 1 && given[length - 1] == '/')
+        length--;
+    snprintf(path, PATH_MAX, "%s%s%.*s", here ? here : "", here ? "/" : "", (int)length, given);
+    free(here);
+}
 
 const char *keel_saver_destination(const struct keel_saver *saver)
 {
@@ -10,8 +23,6 @@ const char *keel_saver_destination(const struct keel_saver *saver)
 
 enum keel_save_retry keel_saver_retry(const struct keel_agent *agent, int rc)
 {
-    if (agent->saver->retry)
-        return KEEL_RETRY_NONE;
     /* A rank has retracted the chosen snapshot, which is no fault of the directory's. */
     if (rc == KEEL_EPEER)
         return KEEL_RETRY_THERE;

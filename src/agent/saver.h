@@ -70,6 +70,7 @@ struct keel_saver {
 };
 
 /* saver.c */
+void keel_saver_make_absolute(char path[PATH_MAX], const char *given);
 const char *keel_saver_destination(const struct keel_saver *saver);
 /* What is worth trying if the job's last save has just failed with `rc`. */
 enum keel_save_retry keel_saver_retry(const struct keel_agent *agent, int rc);

@@ -68,25 +68,14 @@ void keel_saver_close(struct keel_agent *agent)
     agent->saver = NULL;
 }
 
-/* Paths go into events and messages, which are read from other working directories. */
-static void make_absolute(char path[PATH_MAX], const char *given)
-{
-    char *here = *given == '/' ? NULL : getcwd(NULL, 0);
-    size_t length = strlen(given);
-    while (length > 1 && given[length - 1] == '/')
-        length--;
-    snprintf(path, PATH_MAX, "%s%s%.*s", here ? here : "", here ? "/" : "", (int)length, given);
-    free(here);
-}
-
 static void name_dir(struct keel_agent *agent)
 {
     struct keel_saver *s = agent->saver;
     const char *given = agent->config->checkpoints.dir;
-    make_absolute(s->log_dir, agent->config->log.dir);
+    keel_saver_make_absolute(s->log_dir, agent->config->log.dir);
     keel_append(s->log_dir, sizeof s->log_dir, "/%s/checkpoints", agent->job_id);
     if (*given)
-        make_absolute(s->dir, given);
+        keel_saver_make_absolute(s->dir, given);
     else
         memcpy(s->dir, s->log_dir, sizeof s->dir);
     memcpy(s->dir_job, agent->job_id, sizeof s->dir_job);
@@ -299,7 +288,7 @@ static void attend_chore(struct keel_agent *agent)
     keel_chore_drop(chore);
 }
 
-/* A write that is under way is let finish: cancelled, it would remove files that a stand-in has made anew. */
+/* A write that is under way is let finish: the majority may be waiting for it. */
 static void go_on_alone(struct keel_agent *agent)
 {
     struct keel_saver *s = agent->saver;
@@ -317,8 +306,9 @@ static void set_timer(struct keel_agent *agent)
     int64_t wait_ns = s->due_ns == KEEL_NEVER || s->seen.phase ? KEEL_NEVER : s->due_ns - keel_now();
     if (s->seen.phase == KEEL_SAVING_SURVEY && !s->answered && s->surveyed.round == s->seen.round)
         wait_ns = TIME_BETWEEN_SURVEYS;
-    if (s->seen.phase == KEEL_SAVING_SURVEY && time_left_to_disown(agent) > 0)
-        wait_ns = time_left_to_disown(agent);
+    int64_t disowning_ns = s->seen.phase == KEEL_SAVING_SURVEY ? time_left_to_disown(agent) : 0;
+    if (disowning_ns > 0)
+        wait_ns = disowning_ns;
     if (s->chore)
         wait_ns = KEEL_LESSER(
             wait_ns, KEEL_LESSER(agent->config->checkpoints.timeout_ns / LOOKS_AT_A_CHORE, KEEL_SECOND));

@@ -17,6 +17,11 @@ void keel_saver_go_on(struct keel_agent *agent);
 void keel_saver_on_news(struct keel_agent *agent, const struct keel_item *news);
 void keel_saver_on_kept(struct keel_agent *agent, uint64_t step); /* KEEL_MSG_KEPT */
 
+/* For an agent that joins late: the last checkpoint's path. The first takes over `rest`; the second returns
+ * that, or NULL for nonsense. */
+struct keel_blob *keel_saver_pack(const struct keel_agent *agent, struct keel_blob *rest);
+struct keel_blob *keel_saver_unpack(struct keel_agent *agent, const struct keel_blob *baggage);
+
 /* Have the last snapshot saved, though the job may go on. */
 void keel_saver_wish(struct keel_agent *agent);
 

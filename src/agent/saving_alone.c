@@ -1,7 +1,8 @@
 /* Saving with no majority in reach.
  *
  * Nobody says which generation is whole, so each agent writes all that it has, newest first, and tries to
- * publish each. That succeeds for whoever completes one. Of two places, either node has everything. */
+ * publish each. That succeeds for whoever completes one. Of two places, either node has everything.
+ * All who have a generation write into one draft, which another of them may publish at any moment. */
 #include "agent/saving_making.h"
 
 #include <string.h>
@@ -17,64 +18,96 @@ struct attempt {
     struct keel_chore chore;
     struct keel_batch batches[MOST_GENERATIONS];
     int count;
-    int64_t patience_ns; /* for others, once its own part is written */
+    int64_t patience_ns;   /* for others, once its own part is written */
+    char refuge[PATH_MAX]; /* where a second try would go, if that is elsewhere */
     struct keel_generation saved;
     char path[PATH_MAX];
     _Atomic enum { UNSAVED, TO_BE_SEEN, SEEN, MISSED } on_disk; /* the newest generation, at `path` */
 };
 
-static bool try_to_publish(struct attempt *attempt, struct keel_batch *batch, struct keel_error *err)
+static bool is_there(struct attempt *attempt)
 {
-    attempt->saved = batch->making.generation;
-    return keel_making_publish(&batch->making, &attempt->chore.progress, attempt->path, err) == KEEL_OK;
+    return keel_saver_prove(attempt->path, KEEL_IS_THERE, &attempt->chore.progress, NULL) == KEEL_OK;
 }
 
-static bool await_others(struct attempt *attempt)
+/* Others have saved this step, or have gone on without this node and saved a later one. */
+static bool is_outdone(struct attempt *attempt, const struct keel_batch *batch)
 {
-    for (int64_t deadline = keel_now() + attempt->patience_ns; keel_now() < deadline;) {
-        usleep(TIME_BETWEEN_TRIES_US);
-        for (int i = 0; i < attempt->count; i++)
-            if (try_to_publish(attempt, &attempt->batches[i], NULL))
-                return true;
+    attempt->saved = batch->making.generation;
+    return keel_making_is_outdone(&batch->making, &attempt->saved.step, attempt->path) && is_there(attempt);
+}
+
+/* An older generation must not be published after a newer one. KEEL_EINVAL while parts are missing. */
+static int try_to_publish(struct attempt *attempt, struct keel_batch *batch, struct keel_error *err)
+{
+    if (is_outdone(attempt, attempt->batches))
+        return KEEL_OK;
+    attempt->saved = batch->making.generation;
+    int rc = keel_making_publish(&batch->making, &attempt->chore.progress, attempt->path, err);
+    return rc != KEEL_OK && rc != KEEL_EINVAL && is_outdone(attempt, batch) ? KEEL_OK : rc;
+}
+
+/* One node's second try is of no use without the others' parts. */
+static bool has_another_fled(const struct attempt *attempt)
+{
+    char draft[PATH_MAX];
+    for (int i = 0; *attempt->refuge && i < attempt->count; i++) {
+        struct keel_save there = {.dir = attempt->refuge, .draft = attempt->batches[i].making.save.draft};
+        if (keel_draft_path(&there, draft, NULL) == KEEL_OK && access(draft, F_OK) == 0)
+            return true;
     }
     return false;
 }
 
-static bool is_there(struct attempt *attempt, struct keel_error *err)
+/* Even a failure to publish may pass, as others are changing the draft. */
+static int await_others(struct attempt *attempt, struct keel_error *err)
 {
-    return keel_saver_prove(attempt->path, KEEL_IS_THERE, &attempt->chore.progress, err) == KEEL_OK;
+    int64_t deadline = keel_now() + attempt->patience_ns;
+    for (;; usleep(TIME_BETWEEN_TRIES_US)) {
+        bool late = keel_now() >= deadline;
+        for (struct keel_batch *batch = attempt->batches; batch < attempt->batches + attempt->count;
+             batch++) {
+            int rc = try_to_publish(attempt, batch, err);
+            if (rc == KEEL_OK || (late && rc != KEEL_EINVAL))
+                return rc;
+        }
+        if (has_another_fled(attempt))
+            return keel_fail(err, KEEL_ESYS, "another node has failed to write its part");
+        if (late)
+            return is_outdone(attempt, &attempt->batches[attempt->count - 1])
+                       ? KEEL_OK
+                       : keel_fail(err, KEEL_EINVAL,
+                                   "this node has written what it has, but other ranks' parts are missing");
+    }
 }
 
-/* The others may have gone on without this node, and have saved later steps. */
+static int write_and_publish(struct attempt *attempt, struct keel_error *err)
+{
+    for (struct keel_batch *batch = attempt->batches; batch < attempt->batches + attempt->count; batch++) {
+        int rc = keel_batch_write(batch, &attempt->chore, err);
+        if (rc != KEEL_OK && is_outdone(attempt, batch))
+            return KEEL_OK;
+        /* The parts of others stay, unless the generation is void: they would not write them again. */
+        if (rc == KEEL_EPEER || (rc != KEEL_OK && !attempt->patience_ns))
+            keel_checkpoint_discard(&batch->making.save);
+        if (rc != KEEL_OK || (rc = try_to_publish(attempt, batch, err)) == KEEL_OK || !attempt->patience_ns)
+            return rc;
+    }
+    return await_others(attempt, err);
+}
+
 static int save(struct keel_chore *chore, struct keel_error *err)
 {
     struct attempt *attempt = (struct attempt *)chore;
-    /* An agent that has joined since knows no path to look at. */
     if (attempt->on_disk == TO_BE_SEEN)
-        attempt->on_disk = !*attempt->path || is_there(attempt, err) ? SEEN : MISSED;
-    if (attempt->on_disk == SEEN)
+        attempt->on_disk = is_there(attempt) ? SEEN : MISSED;
+    if (attempt->on_disk == SEEN || is_outdone(attempt, attempt->batches))
         return KEEL_OK;
-    for (struct keel_batch *batch = attempt->batches; batch < attempt->batches + attempt->count; batch++) {
-        attempt->saved = batch->making.generation;
-        if (batch == attempt->batches &&
-            keel_making_is_outdone(&batch->making, &attempt->saved.step, attempt->path) &&
-            is_there(attempt, err))
-            return KEEL_OK;
-        attempt->saved = batch->making.generation;
-        int rc = keel_batch_write(batch, chore, err);
-        if (rc != KEEL_OK) {
-            keel_checkpoint_discard(&batch->making.save);
-            return rc;
-        }
-        if (try_to_publish(attempt, batch, err))
-            return KEEL_OK;
-    }
-    if (!attempt->patience_ns)
-        return err->code;
-    return await_others(attempt)
-               ? KEEL_OK
-               : keel_fail(err, KEEL_EPEER,
-                           "this node has written what it has, but other ranks' parts are missing");
+    int rc = write_and_publish(attempt, err);
+    for (int i = 0; rc == KEEL_OK && i < attempt->count; i++)
+        if (attempt->batches[i].making.save.step <= attempt->saved.step)
+            keel_checkpoint_discard(&attempt->batches[i].making.save);
+    return rc;
 }
 
 static void clear(struct keel_chore *chore)
@@ -84,12 +117,19 @@ static void clear(struct keel_chore *chore)
         keel_batch_clear(&attempt->batches[i]);
 }
 
+/* What the view would have, if this agent were the controller. */
+static struct keel_saving saving_of(const struct keel_saver *s)
+{
+    struct keel_saving saving = s->seen;
+    saving.why = s->owed;
+    saving.retry = s->retry;
+    return saving;
+}
+
 static void conclude(struct keel_agent *agent, enum keel_save_outcome outcome, struct keel_generation saved,
                      const char *text)
 {
-    struct keel_saving saving = agent->saver->seen;
-    saving.why = agent->saver->owed;
-    saving.retry = agent->saver->retry;
+    struct keel_saving saving = saving_of(agent->saver);
     struct keel_save_result result = keel_saving_result(&saving, outcome, saved);
     agent->exit_status = result.resumable ? KEEL_EXIT_SAVED : KEEL_EXIT_FAILED;
     keel_saver_tell_result(agent, NULL, result, text);
@@ -101,17 +141,19 @@ static void on_done(struct keel_agent *agent, struct keel_chore *chore)
     struct keel_saver *s = agent->saver;
     if (attempt->on_disk == MISSED)
         s->seen.on_disk = (struct keel_generation){0};
+    struct keel_saving saving = saving_of(s);
+    struct keel_save_result result;
+    /* Parts that are missing would be so in a second try too. */
+    enum keel_save_retry retry =
+        chore->rc == KEEL_EINVAL ? KEEL_RETRY_NONE : keel_saver_retry(agent, chore->rc);
     if (chore->rc == KEEL_OK) {
         conclude(agent, attempt->on_disk == SEEN ? KEEL_SAVE_NEEDLESS : KEEL_SAVE_PUBLISHED, attempt->saved,
                  attempt->path);
-    } else if (chore->rc == KEEL_EPEER || !keel_saver_retry(agent, chore->rc)) {
+    } else if (!keel_saving_tries_again(&saving, retry, &result)) {
         conclude(agent, KEEL_SAVE_FAILED, (struct keel_generation){0}, chore->err.text);
     } else {
-        s->retry = keel_saver_retry(agent, chore->rc);
-        keel_saver_tell_result(
-            agent, NULL,
-            (struct keel_save_result){.why = s->owed, .outcome = KEEL_SAVE_FAILED, .retry = s->retry},
-            chore->err.text);
+        s->retry = saving.retry;
+        keel_saver_tell_result(agent, NULL, result, chore->err.text);
         keel_saver_save_alone(agent);
     }
 }
@@ -153,11 +195,15 @@ void keel_saver_save_alone(struct keel_agent *agent)
     struct keel_error err;
     struct attempt *attempt = keel_allocate(1, sizeof *attempt);
     const struct keel_saver *s = agent->saver;
-    /* The snapshots of the job's last shape do not fit its roster, and went into a checkpoint. */
-    int rc = agent->moving ? KEEL_OK : gather(agent, attempt, &err);
+    /* The snapshots of the job's last shape do not fit its roster, and went into a checkpoint. An agent
+     * that is ending does not even begin to move. */
+    bool fits = !agent->moving && agent->board->nodes == keel_agent_scene(agent).roster->places;
+    int rc = fits ? gather(agent, attempt, &err) : KEEL_OK;
     if (rc == KEEL_OK && attempt->count) {
         if (!s->retry && keel_same_generation(attempt->batches[0].making.generation, s->seen.on_disk))
             attempt->on_disk = TO_BE_SEEN;
+        if (!s->retry && *agent->config->checkpoints.dir)
+            memcpy(attempt->refuge, s->log_dir, sizeof attempt->refuge);
         memcpy(attempt->path, s->path, sizeof attempt->path);
         keel_saver_start(agent, &attempt->chore, &kind);
         return;

@@ -71,7 +71,7 @@ bool keel_saver_check(struct keel_agent *agent, struct keel_holding own)
     struct keel_saver *s = agent->saver;
     if (s->chore)
         return s->chore->kind == &kind;
-    if (s->checked_in == s->seen.round || s->seen.why < KEEL_SAVE_RESIZE || !*s->path ||
+    if (s->checked_in == s->seen.round || s->seen.why < KEEL_SAVE_RESIZE ||
         !keel_holding_has(own, s->seen.on_disk))
         return false;
     struct checking *checking = keel_allocate(1, sizeof *checking);

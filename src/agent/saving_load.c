@@ -297,7 +297,7 @@ static void answer_loaded(struct keel_agent *agent)
     keel_saver_answer(
         agent,
         (struct keel_saving_answer){.serial = s->loaded.serial, .loaded = {s->loaded.step, s->loaded.world}},
-        NULL);
+        s->loaded.path);
 }
 
 void keel_saver_load(struct keel_agent *agent)
@@ -317,7 +317,7 @@ void keel_saver_load(struct keel_agent *agent)
         return;
     }
     struct loading *loading = keel_allocate(1, loading_size(agent));
-    snprintf(loading->from, sizeof loading->from, "%s", source(agent));
+    keel_saver_make_absolute(loading->from, source(agent));
     loading->may_be_one = source(agent) != s->dir;
     loading->below = KEEL_LESSER(s->loaded.below, s->seen.ceiling);
     loading->first_rank = agent->board->first_rank;

@@ -6,16 +6,11 @@
 #include <string.h>
 
 #include "base/text.h"
-
-/* An agent that has joined since knows only the directory. */
-static const char *newest_path(const struct keel_saver *s)
-{
-    return *s->path ? s->path : s->dir;
-}
+#include "control/bytes.h"
 
 static json_t *fields_of(const struct keel_saver *s, uint64_t step)
 {
-    return json_pack("{s:o, s:I}", "path", keel_json_text(newest_path(s)), "step", (json_int_t)step);
+    return json_pack("{s:o, s:I}", "path", keel_json_text(s->path), "step", (json_int_t)step);
 }
 
 static void answer_callers(struct keel_saver *s, uint64_t step, const char *refusal)
@@ -39,12 +34,14 @@ static bool is_in(const char *path, const char *dir)
     return strncmp(path, dir, length) == 0 && path[length] == '/';
 }
 
-static void explain_resuming(struct keel_agent *agent, const struct keel_item *news, uint64_t step)
+/* The command that has loaded a checkpoint does so again, where --resume auto may find a newer one. */
+static void explain_resuming(struct keel_agent *agent, const struct keel_item *news,
+                             struct keel_save_result result)
 {
     const struct keel_checkpoint_options *options = &agent->config->checkpoints;
     const struct keel_saver *s = agent->saver;
-    bool elsewhere = s->retry == KEEL_RETRY_ELSEWHERE && is_in(s->path, s->log_dir);
-    bool in_dir = !elsewhere && (!*s->path || is_in(s->path, s->dir));
+    bool elsewhere = !result.was_loaded && *options->dir && is_in(s->path, s->log_dir);
+    bool in_dir = !result.was_loaded && !elsewhere;
     char changes[1200] = "";
     if (elsewhere)
         keel_append(changes, sizeof changes, " with %s%s", agent->adoption ? "KEEL_RESUME=" : "--resume ",
@@ -55,8 +52,8 @@ static void explain_resuming(struct keel_agent *agent, const struct keel_item *n
     if (in_dir && (keel_resumes_never(options->resume) || keel_resume_path(options->resume)))
         keel_append(changes, sizeof changes, " %s %s", *changes ? "and" : "with",
                     agent->adoption ? "KEEL_RESUME=auto" : "--resume auto");
-    keel_news_say(agent, news, KEEL_INFO, "to resume at step %" PRIu64 ", run the same command again%s", step,
-                  changes);
+    keel_news_say(agent, news, KEEL_INFO, "to resume at step %" PRIu64 ", run the same command again%s",
+                  result.on_disk.step, changes);
 }
 
 static void describe(const struct keel_saver *s, struct keel_save_result result, const char *why, char *text,
@@ -64,7 +61,7 @@ static void describe(const struct keel_saver *s, struct keel_save_result result,
 {
     if (result.outcome <= KEEL_SAVE_NEEDLESS) {
         snprintf(text, size, "the state before step %" PRIu64 " is saved in checkpoint %.1000s",
-                 result.on_disk.step, newest_path(s));
+                 result.on_disk.step, s->path);
         return;
     }
     if (result.outcome == KEEL_SAVE_NOTHING)
@@ -76,9 +73,9 @@ static void describe(const struct keel_saver *s, struct keel_save_result result,
 }
 
 /* The job has failed on the very checkpoint that it was given, as with another model. */
-static bool is_futile(const struct keel_saver *s, struct keel_save_result result)
+static bool is_futile(struct keel_save_result result)
 {
-    return result.why == KEEL_SAVE_FAILURE && result.outcome == KEEL_SAVE_NEEDLESS && s->seen.was_loaded;
+    return result.why == KEEL_SAVE_FAILURE && result.outcome == KEEL_SAVE_NEEDLESS && result.was_loaded;
 }
 
 void keel_saver_tell_result(struct keel_agent *agent, const struct keel_item *news,
@@ -97,7 +94,7 @@ void keel_saver_tell_result(struct keel_agent *agent, const struct keel_item *ne
         snprintf(s->path, sizeof s->path, "%s", text);
     if (saved && last)
         s->final_step = result.on_disk.step;
-    if (is_futile(s, result)) {
+    if (is_futile(result)) {
         s->concluded = true;
         return;
     }
@@ -117,7 +114,7 @@ void keel_saver_tell_result(struct keel_agent *agent, const struct keel_item *ne
     s->concluded = true;
     answer_callers(s, result.on_disk.step, saved ? NULL : message);
     if (result.on_disk.written_in)
-        explain_resuming(agent, news, result.on_disk.step);
+        explain_resuming(agent, news, result);
 }
 
 static void tell_loaded(struct keel_agent *agent, const struct keel_item *news)
@@ -127,12 +124,12 @@ static void tell_loaded(struct keel_agent *agent, const struct keel_item *news)
     int world = keel_roster_world(keel_agent_scene(agent).roster);
     bool exact = news->loaded.world == world;
     snprintf(s->path, sizeof s->path, "%s",
-             agent->board && s->loaded.board == agent->board ? s->loaded.path : "");
+             agent->board && s->loaded.board == agent->board ? s->loaded.path : keel_item_text(news));
     json_t *fields = fields_of(s, news->loaded.step);
     json_object_set_new(fields, "exact", json_boolean(exact));
     keel_events_write(agent->events, "loaded", fields);
     snprintf(message, sizeof message, "resuming at step %" PRIu64 " from checkpoint %.1000s",
-             news->loaded.step, newest_path(s));
+             news->loaded.step, s->path);
     if (!exact)
         keel_append(message, sizeof message,
                     "; it was written by %d ranks and there are %d now, so the resume is inexact",
@@ -150,4 +147,21 @@ void keel_saver_on_news(struct keel_agent *agent, const struct keel_item *news)
          side++)
         if (keel_side_place(agent, side) == news->stand_in.place)
             agent->saver->stood_in[side] = news->stand_in.round;
+}
+
+struct keel_blob *keel_saver_pack(const struct keel_agent *agent, struct keel_blob *rest)
+{
+    struct keel_blob *baggage = keel_blob_create(strlen(agent->saver->path) + 1 + rest->size);
+    memcpy(stpcpy(baggage->data, agent->saver->path) + 1, rest->data, rest->size);
+    keel_blob_drop(rest);
+    return baggage;
+}
+
+struct keel_blob *keel_saver_unpack(struct keel_agent *agent, const struct keel_blob *baggage)
+{
+    size_t size = baggage ? strnlen(baggage->data, baggage->size) + 1 : 0;
+    if (!baggage || size > baggage->size || size > sizeof agent->saver->path)
+        return NULL;
+    memcpy(agent->saver->path, baggage->data, size);
+    return keel_blob_of(baggage->data + size, baggage->size - size);
 }

@@ -20,13 +20,10 @@ int keel_side_place(const struct keel_agent *agent, enum keel_side side)
     return board->nodes > 1 ? (board->node + board->nodes - 1) % board->nodes : KEEL_NO_PLACE;
 }
 
+/* By the board, which may be of the job's last shape. */
 static struct keel_rank_span ranks_of(const struct keel_agent *agent, enum keel_side side)
 {
-    const int32_t *first_ranks = keel_board_first_ranks(agent->board);
-    int place = keel_side_place(agent, side);
-    return place == KEEL_NO_PLACE
-               ? (struct keel_rank_span){0}
-               : (struct keel_rank_span){first_ranks[place], first_ranks[place + 1] - first_ranks[place]};
+    return keel_ranks_of_place(keel_board_first_ranks(agent->board), keel_side_place(agent, side));
 }
 
 /* The memory's own descriptor, or -1. */

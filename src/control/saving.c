@@ -46,7 +46,19 @@ struct keel_save_result keel_saving_result(struct keel_saving *saving, enum keel
     return (struct keel_save_result){.why = saving->why,
                                      .outcome = outcome,
                                      .resumable = worthwhile && is_found,
+                                     .was_loaded = saving->was_loaded,
                                      .on_disk = saving->on_disk};
+}
+
+/* The snapshots end with the job, so its last save is tried twice. */
+bool keel_saving_tries_again(struct keel_saving *saving, enum keel_save_retry retry,
+                             struct keel_save_result *result_out)
+{
+    if (saving->why < KEEL_SAVE_STOP || saving->retry || !retry)
+        return false;
+    *result_out = keel_saving_result(saving, KEEL_SAVE_FAILED, saving->chosen);
+    result_out->retry = saving->retry = retry;
+    return true;
 }
 
 /* `report`, which may be NULL, has the path or says what has failed. */
@@ -84,16 +96,14 @@ static void survey(struct keel_cluster *c)
         finish(c, KEEL_SAVE_NOTHING, NULL);
 }
 
-/* The snapshots end with the job, so its last save is tried twice. */
 static void fail(struct keel_cluster *c, const struct keel_item *report)
 {
     struct keel_saving *saving = saving_of(c);
-    if (saving->why < KEEL_SAVE_STOP || saving->retry || !report->answer.retry) {
+    struct keel_save_result result;
+    if (!keel_saving_tries_again(saving, report->answer.retry, &result)) {
         finish(c, KEEL_SAVE_FAILED, report);
         return;
     }
-    struct keel_save_result result = keel_saving_result(saving, KEEL_SAVE_FAILED, saving->chosen);
-    result.retry = saving->retry = report->answer.retry;
     keel_draft_announce(&c->controller->draft, (struct keel_item){.kind = KEEL_ITEM_SAVED, .saved = result},
                         keel_item_text(report), report->size);
     saving->concluded++;
@@ -228,7 +238,8 @@ void keel_saving_load(struct keel_cluster *c)
     order_loading(c, UINT64_MAX);
 }
 
-static void conclude_load(struct keel_cluster *c)
+/* The last report has the path, if all have loaded the same. */
+static void conclude_load(struct keel_cluster *c, const struct keel_item *report)
 {
     struct keel_controller *k = c->controller;
     struct keel_saving *saving = saving_of(c);
@@ -252,7 +263,7 @@ static void conclude_load(struct keel_cluster *c)
                                                               : KEEL_CHECKPOINT_LOADED);
     if (first->serial)
         keel_draft_announce(&k->draft, (struct keel_item){.kind = KEEL_ITEM_LOADED, .loaded = first->loaded},
-                            NULL, 0);
+                            keel_item_text(report), report->size);
     begin_round(c, KEEL_SAVING_IDLE);
 }
 
@@ -273,7 +284,7 @@ static void on_holders_answer(struct keel_cluster *c, int place, const struct ke
     else if (saving_of(c)->phase == KEEL_SAVING_WRITING)
         begin_round(c, KEEL_SAVING_PUBLISHING);
     else
-        conclude_load(c);
+        conclude_load(c, report);
 }
 
 static void on_publishers_answer(struct keel_cluster *c, const struct keel_item *report)

@@ -83,12 +83,18 @@ struct keel_save_result {
     uint8_t why, outcome;
     uint8_t resumable;              /* the job ends with KEEL_EXIT_SAVED */
     uint8_t retry;                  /* it has failed, and another result follows */
+    uint8_t was_loaded;             /* what is on disk is what the job was started from */
     struct keel_generation on_disk; /* afterwards */
 };
 
 /* Notes `written` as on disk, if it was published. */
 struct keel_save_result keel_saving_result(struct keel_saving *saving, enum keel_save_outcome outcome,
                                            struct keel_generation written);
+
+/* After a failure, with what the failed node finds worth trying. If there is to be a second try, it is noted,
+ * and *result_out tells of the first. */
+bool keel_saving_tries_again(struct keel_saving *saving, enum keel_save_retry retry,
+                             struct keel_save_result *result_out);
 
 static inline bool keel_same_generation(struct keel_generation a, struct keel_generation b)
 {

@@ -20,12 +20,16 @@ int keel_roster_world(const struct keel_roster *roster)
     return keel_roster_first_ranks(roster)[roster->places];
 }
 
-struct keel_rank_span keel_roster_ranks(const struct keel_roster *roster, int place)
+struct keel_rank_span keel_ranks_of_place(const int32_t *first_ranks, int place)
 {
-    const int32_t *first_ranks = keel_roster_first_ranks(roster);
     return place == KEEL_NO_PLACE
                ? (struct keel_rank_span){0}
                : (struct keel_rank_span){first_ranks[place], first_ranks[place + 1] - first_ranks[place]};
+}
+
+struct keel_rank_span keel_roster_ranks(const struct keel_roster *roster, int place)
+{
+    return keel_ranks_of_place(keel_roster_first_ranks(roster), place);
 }
 
 int keel_shape_founder(const struct keel_shape *shape, int place)

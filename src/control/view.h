@@ -54,6 +54,7 @@ struct keel_rank_span {
 };
 
 /* None for KEEL_NO_PLACE. */
+struct keel_rank_span keel_ranks_of_place(const int32_t *first_ranks, int place);
 struct keel_rank_span keel_roster_ranks(const struct keel_roster *roster, int place);
 
 /* Views are ordered by term, then version. */
@@ -112,7 +113,7 @@ enum keel_item_kind {
     KEEL_ITEM_MOOT,      /* a report that came too late to matter */
     KEEL_ITEM_STAND_IN,  /* stand_in: in this round the place is written from its copies */
     KEEL_ITEM_SAVED,     /* saved */
-    KEEL_ITEM_LOADED,    /* loaded: by all holders */
+    KEEL_ITEM_LOADED,    /* loaded: by all holders; the text is the path */
     KEEL_ITEM_LOST,      /* loss; the text may say more */
     KEEL_ITEM_SEATED,    /* loss.node has joined, or holds loss.ranks now */
     KEEL_ITEM_RESTART,   /* restart: why all ranks start again */

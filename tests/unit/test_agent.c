@@ -114,6 +114,21 @@ static void a_last_save_of_a_retracted_snapshot_is_tried_again_in_the_same_direc
     assert_int_equal(last_report.answer.retry, KEEL_RETRY_THERE);
 }
 
+/* The job has shrunk to one place just as this agent began to end. */
+static void snapshots_of_the_last_shape_are_not_saved_alone(void **state)
+{
+    (void)state;
+    keel_memory_destroy(agent.memory);
+    assert_int_equal(keel_memory_create((struct keel_layout){2, 3, (const int32_t[]){0, 1, 2, 3}}, KEEL_AUTO,
+                                        &agent.memory, NULL),
+                     KEEL_OK);
+    agent.board = keel_memory_board(agent.memory);
+    agent.board->pages[0].held[0] = STEP;
+    agent.board->pages[0].written_in[0] = 1;
+    keel_saver_save_alone(&agent);
+    assert_null(agent.saver->chore);
+}
+
 /* A letter of a fence may be on its way to one when the job shrinks. */
 static void a_place_that_the_job_has_no_more_has_no_holder(void **state)
 {
@@ -135,6 +150,7 @@ int main(void)
         cmocka_unit_test(a_place_that_the_job_has_no_more_has_no_holder),
         cmocka_unit_test_setup_teardown(
             a_last_save_of_a_retracted_snapshot_is_tried_again_in_the_same_directory, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(snapshots_of_the_last_shape_are_not_saved_alone, set_up, tear_down),
         cmocka_unit_test_setup_teardown(probes_may_overlap, set_up, tear_down),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

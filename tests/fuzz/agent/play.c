@@ -155,7 +155,9 @@ static void tell_news(struct keel_agent *agent, struct sketch sketch)
 static void unpack(struct keel_agent *agent, const struct part *part)
 {
     struct keel_blob *baggage = keel_blob_of(part->text, part->size);
-    keel_blob_drop(keel_reconfigure_unpack(agent, baggage));
+    struct keel_blob *rest = keel_reconfigure_unpack(agent, baggage);
+    keel_blob_drop(keel_saver_unpack(agent, rest));
+    keel_blob_drop(rest);
     keel_blob_drop(baggage);
 }
 
