@@ -1,7 +1,19 @@
 """Whose failure it is, where labels are odd or missing, and which of two accounts of it counts."""
 
 import pytest
-from diagnosing import at, failed, kernel, raised, steps, stopped, torchrun, verdict, watchdog, write
+from diagnosing import (
+    at,
+    diagnose,
+    failed,
+    kernel,
+    raised,
+    steps,
+    stopped,
+    torchrun,
+    verdict,
+    watchdog,
+    write,
+)
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory."
 CLOSED = "RuntimeError: Connection closed by peer [10.0.0.2]:4711"
@@ -18,6 +30,7 @@ XID = "NVRM: Xid (PCI:0000:5e:00): 31, pid=9, MMU Fault"
 LAUNCHED = "  Rank {} has launched up to operation {} -- GPU 0"
 UNPLACED = "5m Warning FailedScheduling pod/a-0 0/4 nodes are available"
 FAILED_SEND = "OFI poll failed (ofi_events.c:1077:Input/output error - PTLTE_NOT_FOUND)"
+REQUEUED = ["keel: got SIGTERM; saving the last snapshot", "keel: resuming at step 9 from checkpoint a"]
 POWER_OFF = "System is powering down."
 NCCL_VERSION = "[rank{}]:n1:1:1 [0] NCCL INFO NCCL version 2.{}+cuda12"
 
@@ -94,6 +107,7 @@ CASES = {
     "a loader died before it": ("crash-signal", [1], [*raised(1, WORKER_DIED), failed(1), TIME_LIMIT]),
     "a hang until the limit": ("collective-timeout", [], ["monitor: no progress for 600 s", TIME_LIMIT]),
     "a requeued job resumes": ("none", [], [TIME_LIMIT, "Resuming from step-9", *steps(9)]),
+    "Keel resumes in the same file": ("disk-full", [1], [*REQUEUED, *raised(1, "No space left on device")]),
     "it resumes nothing": ("scheduler-kill", [], [TIME_LIMIT, "Resuming from step-9"]),
     "one node's end starts the waits": ("scheduler-kill", [], {"a": [torchrun(HANG_UP, 1)], "b": WAITS}),
     "one node is ended after them": ("collective-timeout", [], {"a": [torchrun(HANG_UP, 610)], "b": WAITS}),
@@ -194,3 +208,17 @@ CASES = {
 def test_case(tmp_path, name):
     kind, ranks, files = CASES[name]
     assert verdict(write(tmp_path, files if isinstance(files, dict) else {"job.log": files})) == (kind, ranks)
+
+
+@pytest.mark.parametrize(
+    ("name", "more", "hosts"),
+    [
+        ("gn-31.log", [], ["gn-31"]),
+        ("nid001234.log", [], ["nid001234"]),
+        ("llama-88123.out", [], []),
+        ("llama.o88123", [], []),
+        ("gpt2.log", ["keel: rank 1 (pid 9) on n2 exited with status 1"], ["n2"]),
+    ],
+)
+def test_a_file_is_not_always_named_for_its_host(tmp_path, name, more, hosts):
+    assert diagnose(write(tmp_path, {name: [*raised(1, OOM), *more]}))["root_hosts"] == hosts

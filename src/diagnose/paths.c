@@ -127,6 +127,16 @@ static struct keel_span host_above_node(const char *path, struct keel_span node)
     return (struct keel_span){start, (size_t)(node.at - 1 - start)};
 }
 
+/* Slurm's "%x-%j.out" and PBS's "NAME.oID". A host's number is shorter, or padded with zeros. */
+static bool ends_in_job_id(struct keel_span name)
+{
+    const char *end = name.at + name.length, *id = end;
+    while (id > name.at && keel_is_digit(id[-1]))
+        id--;
+    bool set_off = id > name.at + 1 && (id[-1] == '-' || id[-1] == '.' || id[-2] == '.');
+    return set_off && end - id >= 5 && *id != '0';
+}
+
 /* "dmesg-gn-31.txt" is about gn-31. */
 static struct keel_span host_in_file_name(struct keel_span file)
 {
@@ -141,7 +151,7 @@ static struct keel_span host_in_file_name(struct keel_span file)
             break;
         }
     }
-    return host.at && looks_like_host(host) && !memchr(host.at, '_', host.length) &&
+    return host.at && looks_like_host(host) && !ends_in_job_id(host) && !memchr(host.at, '_', host.length) &&
                    !memmem(host.at, host.length, "rank", 4)
                ? host
                : (struct keel_span){0};

@@ -41,6 +41,12 @@ static bool names_own_host(const struct keel_clue *clue)
     return clue->word[W_HOST] && ((clue->flags & LINE_OWN_HOST) || clue->number[F_LOCAL] >= 0);
 }
 
+static bool places_rank_elsewhere(const struct keel_clue *clue, const struct keel_place *place)
+{
+    return clue->rule->role == ROLE_EXIT && clue->number[F_RANK] >= 0 && clue->word[W_HOST] &&
+           clue->word[W_HOST] != place->host;
+}
+
 /* A folder's name is the user's name for a host, and wins; a file's name is a guess, and yields. */
 static void unify_names(struct keel_case *c)
 {
@@ -51,6 +57,8 @@ static void unify_names(struct keel_case *c)
             clue->word[W_HOST] = place->host;
         else if (place->host && names_own_host(clue))
             keel_map_agree(&inside, (uint64_t)place->host, clue->word[W_HOST]);
+        else if (place->host && !place->host_from_folder && places_rank_elsewhere(clue, place))
+            *keel_map_at(&inside, (uint64_t)place->host) = KEEL_AMBIGUOUS;
     }
     for (size_t i = 0; i < c->logs->sources.count; i++) {
         struct keel_place *place = &c->places[i];
