@@ -104,6 +104,13 @@ def test_forks_twins_and_groups_destroyed_in_mid_operation(play):
     ends_well(play([2, 1], "forks", "destroy-early", "twins-in-the-loop", "destroy-while-sending"))
 
 
+@pytest.mark.parametrize("ranks", [[3], [2, 1]], ids=str)
+@pytest.mark.parametrize("scene", ["twins-after-a-retry", "twins-after-a-death", "new-twins-after-a-death"])
+def test_twins_stay_apart_after_a_recovery(cluster, ranks, scene):
+    job = cluster(ranks, "--", SCENES, scene).finish()
+    assert job.stdout.count("played") == 3 and len(faults(job[0])) == 1, job.report()
+
+
 @pytest.mark.parametrize("thread", [1, soak(0)])
 def test_a_late_rank_raises_no_alarm(play, thread):
     ends_well(play([1, 2], "latecomer", progress_thread=thread))

@@ -91,10 +91,13 @@ static int find_lane(struct keel_request *request, struct keel_lane **lane, stru
     struct keel_group *group = request->group;
     if (group->broken)
         return keel_fail(err, KEEL_EMISMATCH, "the group is unusable: its ranks disagreed on an operation");
+    int rc = group->named ? KEEL_OK : keel_group_name(group, true, err);
+    if (rc != KEEL_OK)
+        return rc;
     if (request->op.kind == KEEL_CALL_SEND || request->op.kind == KEEL_CALL_RECV)
         return keel_pipe_lane(group, &request->op, lane, err);
     *lane = &group->lane;
-    int rc = keel_group_map(group, err);
+    rc = keel_group_map(group, err);
     return rc == KEEL_OK ? keel_request_plan(request, err) : rc;
 }
 

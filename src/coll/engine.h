@@ -72,12 +72,13 @@ int keel_engine_await_rank(struct keel_engine *engine, struct keel_awaiting *awa
 /* NULL in a job of one node. */
 struct keel_net *keel_engine_net(const struct keel_engine *engine);
 
-/* Groups of the same ranks are told apart by `ordinal`, and else by the order of their first use.
+/* Groups of the same ranks are told apart by `ordinal`, and else by the order of their opening.
  * `capacity` is the size of a staging slot. */
 int keel_group_open(struct keel_engine *engine, const int *ranks, int size, uint64_t ordinal, size_t capacity,
                     struct keel_group **group, struct keel_error *err);
 
-/* Map the group's memory now, which counts as its first use. */
+/* Name and map a new group now. Older ones of the same ranks and ordinal that have not been used in this
+ * epoch do not count. */
 int keel_group_attach(struct keel_group *group, struct keel_error *err);
 
 /* Have the group compare and await its operations, but move none of their data: another library does. */

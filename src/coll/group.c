@@ -68,14 +68,16 @@ int keel_group_map(struct keel_group *group, struct keel_error *err)
         return KEEL_OK;
     if (group->lane.spans)
         return keel_spanning_open(group, err);
-    return keel_segment_attach(&group->segment, engine->client, engine->epoch, group->key, group->size,
+    return keel_segment_attach(&group->segment, engine->client, engine->epoch, group->name, group->size,
                                (size_t)group->size * keel_ring_size(group->capacity), err);
 }
 
 int keel_group_attach(struct keel_group *group, struct keel_error *err)
 {
     pthread_mutex_lock(&group->lane.engine->lock);
-    int rc = keel_group_map(group, err);
+    int rc = keel_group_name(group, false, err);
+    if (rc == KEEL_OK)
+        rc = keel_group_map(group, err);
     pthread_mutex_unlock(&group->lane.engine->lock);
     return rc;
 }

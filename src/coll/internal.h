@@ -45,6 +45,7 @@ struct keel_engine {
     uint32_t stamp;
     uint32_t open_stamp; /* of a step that was begun and not closed, or KEEL_STAMP_BETWEEN */
     struct keel_group *groups;
+    struct keel_namesake *namesakes;
     struct keel_lane *busy;
     bool showing; /* a wait, on the page */
     struct {
@@ -59,7 +60,6 @@ struct keel_engine {
     int64_t agent_look_due_ns;
     /* In a job of several nodes only: */
     struct keel_post *post;
-    struct keel_namesake *namesakes;
     uint64_t inquiries;
     int sleepers;         /* threads that have armed the bell in a wait */
     int tallied_sleepers; /* threads asleep in any kind of wait */
@@ -73,6 +73,8 @@ struct keel_group {
     struct keel_group *next;
     int rank, size;
     uint64_t key;
+    uint64_t name; /* once it is `named` in the epoch: the same on all members, and no other group's */
+    bool named;
     size_t capacity;
     struct keel_segment segment; /* one ring for each member */
     struct keel_stager stager;
@@ -86,7 +88,6 @@ struct keel_group {
     struct keel_pipe **pipes; /* made on first use: to each member, then from each */
     /* If it spans nodes, in place of the segment: */
     struct keel_spanning *spanning; /* NULL until its first use in the epoch */
-    uint64_t name;                  /* then the same on all members, and no other group's */
     uint64_t called;                /* collectives begun in the epoch */
     struct keel_label *labels;      /* every member's, after a mismatch */
     int members[];                  /* world ranks */
@@ -192,7 +193,11 @@ int keel_awaiting_look(struct keel_engine *engine, struct keel_awaiting *awaitin
                        struct keel_error *err);
 void keel_awaiting_end(struct keel_engine *engine, int rc);
 
-/* group.c */
+/* names.c. With `after_elders`, older twins get their names first, so the order of use does not matter. */
+int keel_group_name(struct keel_group *group, bool after_elders, struct keel_error *err);
+void keel_engine_forget_names(struct keel_engine *engine);
+
+/* group.c. A group is mapped once it has its name. */
 int keel_group_map(struct keel_group *group, struct keel_error *err);
 void keel_group_unmap(struct keel_group *group, const struct keel_error *why);
 
@@ -225,7 +230,6 @@ bool keel_group_send_ahead(struct keel_group *group, const struct keel_op *op);
 int keel_spanning_open(struct keel_group *group, struct keel_error *err);
 void keel_spanning_close(struct keel_group *group);
 bool keel_spanning_advance(struct keel_lane *lane);
-void keel_engine_forget_names(struct keel_engine *engine);
 
 /* inquiry.c. Attending answers the peers' questions. Inquiring asks them, after a look that found nothing. */
 void keel_engine_attend(struct keel_engine *engine);

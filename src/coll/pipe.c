@@ -280,7 +280,7 @@ static int open_pipe(struct keel_group *group, int peer, bool sending, struct ke
         pipe->segment.memory = other_end->segment.memory; /* with size 0: the other end unmaps it */
     } else {
         rc = keel_segment_attach(&pipe->segment, engine->client, engine->epoch,
-                                 XXH3_64bits_withSeed(ends, sizeof ends, group->key),
+                                 XXH3_64bits_withSeed(ends, sizeof ends, group->name),
                                  peer == group->rank ? 1 : 2, keel_ring_size(KEEL_SLOT_CAPACITY), err);
     }
     if (rc == KEEL_OK)

@@ -9,12 +9,6 @@
 
 #include "base/error.h"
 
-/* How often groups with one key have been named in the epoch. */
-struct keel_namesake {
-    struct keel_namesake *next;
-    uint64_t key, count;
-};
-
 enum phase { IDLE, CALLING, COMPARING, CONFIRMING, STRANDED };
 
 struct keel_spanning {
@@ -25,33 +19,10 @@ struct keel_spanning {
     struct keel_rounds rounds;
 };
 
-static int name_group(struct keel_group *group)
-{
-    struct keel_engine *engine = group->lane.engine;
-    struct keel_namesake *namesake = engine->namesakes;
-    while (namesake && namesake->key != group->key)
-        namesake = namesake->next;
-    if (!namesake) {
-        if (!(namesake = malloc(sizeof *namesake)))
-            return KEEL_ENOMEM;
-        *namesake = (struct keel_namesake){engine->namesakes, group->key, 0};
-        engine->namesakes = namesake;
-    }
-    group->name = (group->key + namesake->count++) * KEEL_CHANNELS;
-    return KEEL_OK;
-}
-
-void keel_engine_forget_names(struct keel_engine *engine)
-{
-    for (struct keel_namesake *namesake; (namesake = engine->namesakes); free(namesake))
-        engine->namesakes = namesake->next;
-}
-
 int keel_spanning_open(struct keel_group *group, struct keel_error *err)
 {
     struct keel_spanning *spanning = calloc(1, sizeof *spanning);
-    if (!spanning || !(spanning->summit = keel_summit_create(group)) || name_group(group) != KEEL_OK) {
-        free(spanning ? spanning->summit : NULL);
+    if (!spanning || !(spanning->summit = keel_summit_create(group))) {
         free(spanning);
         return keel_fail_nomem(err);
     }

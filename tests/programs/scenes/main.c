@@ -1,6 +1,7 @@
 /* scenes SCENE...: short plays about ranks that are late, gone or of two minds. The last rank is the odd one.
  * Each rank ends with "rank R played", or with the error that it got. */
 #include <keel/keel.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -85,24 +86,73 @@ static void pause_for_the_test(void)
     await_file("go");
 }
 
-/* Even and odd ranks use the two groups in opposite orders. */
+/* Even and odd ranks use the two groups in opposite orders, and so do the two ends of each message. */
+static void tell_apart(struct keel_group *const twins[2])
+{
+    static const int marks[] = {1, 100};
+    struct keel_request *requests[6], **next = requests;
+    int sums[2], heard[2];
+    for (int turn = 0; turn < 2; turn++) {
+        int i = (turn + rank) % 2;
+        check(keel_allreduce(twins[i], &marks[i], &sums[i], 1, KEEL_INT32, KEEL_SUM, next++, &err));
+        check(keel_send(twins[turn], &marks[turn], 1, KEEL_INT32, (rank + 1) % size, 0, next++, &err));
+        check(keel_recv(twins[!turn], &heard[!turn], 1, KEEL_INT32, (rank + last) % size, 0, next++, &err));
+    }
+    while (next > requests)
+        check(keel_wait(*--next, -1, &err));
+    expect(sums[0] == size && sums[1] == 100 * size, "twins' sums are told apart");
+    expect(heard[0] == 1 && heard[1] == 100, "twins' messages are told apart");
+}
+
 static void twins_in_the_loop(void)
 {
     while (next_step(3)) {
         struct keel_group *twins[] = {twin_of_world(), twin_of_world()};
-        struct keel_request *requests[2];
-        int values[] = {1, 100};
-        for (int turn = 0; turn < 2; turn++) {
-            int i = (turn + rank) % 2;
-            check(keel_allreduce(twins[i], &values[i], &values[i], 1, KEEL_INT32, KEEL_SUM, &requests[i],
-                                 &err));
-        }
-        for (int i = 0; i < 2; i++) {
-            check(keel_wait(requests[i], -1, &err));
-            keel_group_destroy(twins[i]);
-        }
-        expect(values[0] == size && values[1] == 100 * size, "twins are told apart");
+        tell_apart(twins);
+        keel_group_destroy(twins[0]);
+        keel_group_destroy(twins[1]);
     }
+}
+
+/* The last rank fails in the first try of step 0. Returns whether this is that try. */
+static bool fails_once(bool dies)
+{
+    if (keel_step_repeated(job))
+        return false;
+    if (keel_barrier(world, NULL, &err) != KEEL_OK || rank != last)
+        return true;
+    if (dies)
+        raise(SIGKILL);
+    keel_report_error(job, KEEL_LINK_ERROR, "as planned", &err);
+    return true;
+}
+
+/* Survivors keep their twins, or leave them lying and make new ones. */
+static void twins_across_a_fault(bool dies, bool kept)
+{
+    struct keel_group *twins[2] = {NULL};
+    while (next_step(1)) {
+        for (int i = 0; i < 2; i++)
+            if (!twins[i] || !kept)
+                twins[i] = twin_of_world();
+        if (!fails_once(dies))
+            tell_apart(twins);
+    }
+}
+
+static void twins_after_a_retry(void)
+{
+    twins_across_a_fault(false, true);
+}
+
+static void twins_after_a_death(void)
+{
+    twins_across_a_fault(true, true);
+}
+
+static void new_twins_after_a_death(void)
+{
+    twins_across_a_fault(true, false);
 }
 
 /* One child ends as a program does, and one keeps its copies of the connections. */
@@ -264,6 +314,9 @@ static const struct {
     {"all-but-all-to-all", all_but_all_to_all},
     {"pause", pause_for_the_test},
     {"twins-in-the-loop", twins_in_the_loop},
+    {"twins-after-a-retry", twins_after_a_retry},
+    {"twins-after-a-death", twins_after_a_death},
+    {"new-twins-after-a-death", new_twins_after_a_death},
     {"forks", forks},
     {"destroy-early", destroy_early},
     {"destroy-while-sending", destroy_while_sending},
