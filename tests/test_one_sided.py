@@ -169,7 +169,7 @@ def test_a_deadlock_names_its_members(play, ranks):
         ([3], "die", [2, 2, 2]),
         ([3], "retry", [2, 2, 2]),
         ([3], "alone", [1, 1, 2]),
-        soak([2, 1], "die", [2, 2, 2]),
+        ([2, 1], "die", [2, 2, 2]),
         ([2, 1], "alone", [1, 1, 2]),
     ],
     ids=str,

@@ -284,6 +284,9 @@ static int enter(struct keel_job *job, uint64_t first, uint64_t end, struct keel
         return keel_job_await_end(job, err);
     }
     job->loop.state = KEEL_LOOP_SAVING;
+    /* What is still in flight would land on the state that is about to be loaded. */
+    if (rc == KEEL_OK && job->rma)
+        rc = keel_rma_complete(job->rma, KEEL_ALL_RANKS, err);
     return rc == KEEL_OK ? park(job, err) : rc;
 }
 

@@ -133,6 +133,14 @@ static int add_to_passing(struct ledger *ledger, const char *fate, uint64_t step
     return rc;
 }
 
+/* Sets the sum to 0, by a get that is still in flight when the loop begins. */
+static void begin_to_clear(const struct keel_allocation *lasting, int64_t *sum)
+{
+    int next = (self + 1) % ranks, ticket;
+    struct keel_vector zero = {(void *[]){at(lasting, next, sizeof *sum)}, (void *[]){sum}, 1, sizeof *sum};
+    OK(keel_get_vector(job, next, &zero, 1, &ticket, &err));
+}
+
 /* With the fate "alone", all allocating is done in the loop. */
 void play_loop(const char *fate)
 {
@@ -141,9 +149,10 @@ void play_loop(const char *fate)
     uint64_t step;
     int rc;
     if (strcmp(fate, "alone") != 0) {
-        ledger.lasting = allocate(sizeof *sum);
+        ledger.lasting = allocate(2 * sizeof *sum);
         sum = keel_rma_base(ledger.lasting, self);
         OK(keel_mutexes_create(world, 1, &ledger.mutexes, &err));
+        begin_to_clear(ledger.lasting, sum);
     }
     OK(keel_protect(job, "sum", sum, sizeof *sum, KEEL_OWN, &err));
     while ((rc = keel_next_step(job, 0, 6, &step, &err)) == KEEL_OK) {
