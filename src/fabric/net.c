@@ -289,7 +289,9 @@ bool keel_net_progress(struct keel_net *net)
     atomic_store_explicit(&net->thread.polled, true, memory_order_relaxed);
     atomic_store_explicit(&net->thread.relieved, false, memory_order_relaxed);
     pthread_mutex_lock(&net->lock);
+    uint64_t endings = net->endings;
     keel_net_poll(net);
+    keel_net_announce(net, endings);
     bool ended = net->endings != net->endings_told;
     net->endings_told = net->endings;
     unlock(net);

@@ -29,7 +29,7 @@ struct keel_window_key {
 };
 
 /* `host_address` is a numeric IP address of this machine, and picks the interface where that applies.
- * The progress thread, if there is one, rings `bell` when a transfer has ended. */
+ * Whichever thread polls rings `bell` when a transfer has ended. */
 int keel_net_open(const struct keel_net_options *options, const char *host_address, _Atomic uint32_t *bell,
                   struct keel_net **net, struct keel_error *err);
 void keel_net_close(struct keel_net *net);

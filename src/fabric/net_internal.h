@@ -221,6 +221,8 @@ void keel_packet_take(struct keel_net *net, const struct keel_packet *packet, si
 
 /* net_poll.c. Returns whether anything has completed. */
 bool keel_net_poll(struct keel_net *net);
+/* After polling, ring if a transfer has ended: its owner may be another thread, and asleep. */
+void keel_net_announce(struct keel_net *net, uint64_t endings_before);
 
 /* net_atomics.c */
 ssize_t keel_net_post_atomic(struct keel_net *net, struct keel_net_op *op, void *descriptor);

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "board/bell.h"
+
 static void complete(struct keel_net *net, struct keel_net_op *op, size_t size, int cause)
 {
     net->completions++;
@@ -37,4 +39,12 @@ bool keel_net_poll(struct keel_net *net)
     if (!LIST_EMPTY(&net->end.stalled))
         keel_net_retry_due(net);
     return count > 0;
+}
+
+void keel_net_announce(struct keel_net *net, uint64_t endings_before)
+{
+    if (net->endings == endings_before)
+        return;
+    keel_bell_fence();
+    keel_bell_ring(net->bell);
 }

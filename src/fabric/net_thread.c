@@ -12,7 +12,6 @@
 #include "base/error.h"
 #include "base/memfd.h"
 #include "base/util.h"
-#include "board/bell.h"
 
 /* The thread takes over from a caller that has not polled for this long. */
 #define NAP (2 * KEEL_MS)
@@ -82,10 +81,7 @@ static void serve(struct keel_net *net)
     uint64_t endings = net->endings;
     bool busy = keel_net_poll(net), lingering = lingers(net, busy);
     bool quiet = !busy && !lingering && end->peers && end->wait_fd >= 0 && keel_endpoint_may_sleep(net);
-    if (net->endings != endings) {
-        keel_bell_fence();
-        keel_bell_ring(net->bell);
-    }
+    keel_net_announce(net, endings);
     if (!end->peers) {
         doze(net, -1, KEEL_NEVER);
     } else if (busy) {

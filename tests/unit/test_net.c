@@ -230,6 +230,20 @@ static void sleep_through(int who, struct keel_transfer *transfer)
     }
 }
 
+/* The transfer's owner may be asleep while another of the rank's threads polls. */
+static void polling_rings_for_the_transfers_that_it_ends(void **state)
+{
+    struct keel_transfer sent, received;
+    (void)state;
+    keel_net_receive(nets[1], 0, 1, target, 8, &received);
+    uint32_t ticket = keel_bell_arm(&bells[1]);
+    keel_net_send(nets[0], 1, 1, source, 8, &sent);
+    assert_int_equal(outcome(&received), KEEL_OK);
+    assert_int_equal(outcome(&sent), KEEL_OK);
+    keel_net_leave(nets[1]); /* The thread, if it was the one, rings before it lets go of the lock. */
+    assert_int_not_equal(bells[1], ticket);
+}
+
 /* Peer 2 becomes a process that sends two messages, and dies as soon as it is told that they have gone. */
 static pid_t start_mortal(void)
 {
@@ -390,6 +404,7 @@ static int run_on(char *library, char *provider, bool thread, int cq_entries)
         WITH_PEERS(a_receive_takes_only_its_peers_message),
         WITH_PEERS(a_message_that_is_too_long_is_cut_and_harms_nothing),
         WITH_PEERS(puts_and_gets_reach_their_window_only),
+        WITH_PEERS(polling_rings_for_the_transfers_that_it_ends),
         WITH_PEERS(leaving_fails_what_is_pending),
         WITH_PEERS(an_old_epochs_message_and_key_are_refused),
         cmocka_unit_test_teardown(a_dead_peer_has_delivered_and_holds_up_nobody, tear_down),
