@@ -104,6 +104,11 @@ def test_forks_twins_and_groups_destroyed_in_mid_operation(play):
     ends_well(play([2, 1], "forks", "destroy-early", "twins-in-the-loop", "destroy-while-sending"))
 
 
+def test_groups_with_like_lists_share_no_memory(play):
+    job = play([6], "lookalikes").finish()
+    assert job.stdout.count("played") == 6, job.report()
+
+
 @pytest.mark.parametrize("ranks", [[3], [2, 1]], ids=str)
 @pytest.mark.parametrize("scene", ["twins-after-a-retry", "twins-after-a-death", "new-twins-after-a-death"])
 def test_twins_stay_apart_after_a_recovery(cluster, ranks, scene):

@@ -85,7 +85,9 @@ int keel_group_attach(struct keel_group *group, struct keel_error *err);
 void keel_group_only_announce(struct keel_group *group);
 
 void *keel_group_owner(const struct keel_group *group);
-uint64_t keel_group_key(const struct keel_group *group);
+/* Stands for the group in the record of the prologue, and so in checkpoints. Another group may have it too.
+ */
+uint64_t keel_group_mark(const struct keel_group *group);
 const int *keel_group_members(const struct keel_group *group); /* world ranks */
 
 /* Check an operation's arguments. The next three take checked operations only. */

@@ -50,7 +50,10 @@ int keel_group_open(struct keel_engine *engine, const int *ranks, int size, uint
         group->lane.advance = keel_spanning_advance;
     group->rank = rank;
     group->size = size;
-    group->key = XXH3_64bits_withSeed(ranks, list_size, ordinal);
+    /* XXH3 only adds its seed to the input, so with small seeds other lists of ranks would get the same key.
+     */
+    group->key = XXH3_64bits_withSeed(ranks, list_size, XXH3_64bits(&ordinal, sizeof ordinal));
+    group->mark = XXH3_64bits_withSeed(ranks, list_size, ordinal);
     group->capacity = capacity * keel_divide_up((size_t)size, RANKS_PER_CAPACITY);
     memcpy(group->members, ranks, list_size);
     pthread_mutex_lock(&engine->lock);
@@ -134,9 +137,9 @@ void *keel_group_owner(const struct keel_group *group)
     return group->lane.engine->owner;
 }
 
-uint64_t keel_group_key(const struct keel_group *group)
+uint64_t keel_group_mark(const struct keel_group *group)
 {
-    return group->key;
+    return group->mark;
 }
 
 const int *keel_group_members(const struct keel_group *group)

@@ -72,7 +72,7 @@ struct keel_group {
     struct keel_lane lane; /* first, so that a lane is its group */
     struct keel_group *next;
     int rank, size;
-    uint64_t key;
+    uint64_t key, mark;
     uint64_t name; /* once it is `named` in the epoch: the same on all members, and no other group's */
     bool named;
     size_t capacity;

@@ -262,7 +262,7 @@ static int open_pipe(struct keel_group *group, int peer, bool sending, struct ke
                      struct keel_error *err)
 {
     struct keel_engine *engine = group->lane.engine;
-    int ends[] = {sending ? group->rank : peer, sending ? peer : group->rank};
+    uint64_t ends[] = {group->name, sending ? group->rank : peer, sending ? peer : group->rank};
     struct keel_pipe *pipe = calloc(1, sizeof *pipe);
     if (!pipe)
         return keel_fail_nomem(err);
@@ -279,9 +279,9 @@ static int open_pipe(struct keel_group *group, int peer, bool sending, struct ke
     } else if (peer == group->rank && other_end) {
         pipe->segment.memory = other_end->segment.memory; /* with size 0: the other end unmaps it */
     } else {
-        rc = keel_segment_attach(&pipe->segment, engine->client, engine->epoch,
-                                 XXH3_64bits_withSeed(ends, sizeof ends, group->name),
-                                 peer == group->rank ? 1 : 2, keel_ring_size(KEEL_SLOT_CAPACITY), err);
+        rc =
+            keel_segment_attach(&pipe->segment, engine->client, engine->epoch, XXH3_64bits(ends, sizeof ends),
+                                peer == group->rank ? 1 : 2, keel_ring_size(KEEL_SLOT_CAPACITY), err);
     }
     if (rc == KEEL_OK)
         *pipe_out = pipe;

@@ -228,7 +228,7 @@ int keel_record_intercept(struct keel_record *record, const struct keel_group *g
                           struct keel_error *err)
 {
     struct keel_record_key key = {
-        .op = {keel_group_key(group), keel_op_call(group, op), op->peer, keel_op_result_size(group, op)}};
+        .op = {keel_group_mark(group), keel_op_call(group, op), op->peer, keel_op_result_size(group, op)}};
     int rc = KEEL_OK;
     pthread_mutex_lock(&record->lock);
     if (keel_prologue_records(record->mode))

@@ -114,6 +114,31 @@ static void twins_in_the_loop(void)
     }
 }
 
+/* On 6 ranks. XXH3 gives these lists one hash if its seeds are their ordinals: the first group of one list,
+ * and the second of the other. Ranks 1 and 3 come first, then those that are in both. */
+static void lookalikes(void)
+{
+    static const int lists[2][4] = {{0, 5, 2, 4}, {3, 5, 1, 4}}, expected[] = {11, 13};
+    static const int turns[2][6] = {{2, -1, 2, -1, 1, 1}, {-1, 0, -1, 0, 2, 2}};
+    struct keel_group *groups[2] = {NULL};
+    struct keel_request *requests[2] = {NULL};
+    int sums[2] = {0};
+    for (int i = 0; i < 2; i++)
+        for (int made = 0; turns[i][rank] >= 0 && made <= i; made++)
+            check(keel_group_create(job, lists[i], 4, &groups[i], &err));
+    for (int turn = 0; turn < 3; turn++) {
+        check(keel_barrier(world, NULL, &err));
+        for (int i = 0; i < 2; i++)
+            if (turns[i][rank] == turn)
+                check(
+                    keel_allreduce(groups[i], &rank, &sums[i], 1, KEEL_INT32, KEEL_SUM, &requests[i], &err));
+    }
+    for (int i = 0; i < 2; i++)
+        if (turns[i][rank] >= 0)
+            expect(check(keel_wait(requests[i], -1, &err)) == KEEL_OK && sums[i] == expected[i],
+                   "a sum is of the group's own members");
+}
+
 /* The last rank fails in the first try of step 0. Returns whether this is that try. */
 static bool fails_once(bool dies)
 {
@@ -317,6 +342,7 @@ static const struct {
     {"twins-after-a-retry", twins_after_a_retry},
     {"twins-after-a-death", twins_after_a_death},
     {"new-twins-after-a-death", new_twins_after_a_death},
+    {"lookalikes", lookalikes},
     {"forks", forks},
     {"destroy-early", destroy_early},
     {"destroy-while-sending", destroy_while_sending},
