@@ -52,6 +52,26 @@ def test_a_value_that_cannot_be_pickled_is_refused_by_name(run, tmp_path):
     assert "TypeError: cannot protect state['extra']" in job.stderr and "ran" not in job.stdout
 
 
+def test_what_a_replacement_would_not_know_is_refused(run, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import pytest, torch, keel.torch\n"
+        "model, state = torch.nn.Linear(1, 1), {}\n"
+        "with pytest.raises(TypeError, match='nets.0. has its own state_dict'):\n"
+        "    keel.torch.State(nets=[model])\n"
+        "extra = keel.torch.State()\n"
+        "extra.opt = torch.optim.SGD(model.parameters())\n"
+        "with pytest.raises(TypeError, match='opt. in State would come back as a copy'):\n"
+        "    extra.state_dict()\n"
+        "with pytest.raises(keel.Error, match='late.. was set inside the loop'):\n"
+        "    for step in keel.torch.steps(2, state=state):\n"
+        "        with step, pytest.raises(keel.Error, match='one loop'):\n"
+        "            state['late'] = model\n"
+        "            next(keel.torch.steps(1, state={}))\n"
+    )
+    run("--max-restarts", 0, script)
+
+
 def test_a_loop_without_the_block_draws_one_warning(run, tmp_path):
     script = tmp_path / "script.py"
     script.write_text("import keel.torch\nfor step in keel.torch.steps(3, state={}, data=[1]): pass\n")

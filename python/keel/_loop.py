@@ -97,6 +97,9 @@ def _advance(job: _job.Job, framework: Framework[_Step], start: int, end: int) -
 
 def _loop(begin: Callable[[], Framework[_Step]], start: int, end: int) -> Iterator[_Step]:
     job, library = _job.current(), _lib.library()
+    # The library would take a loop inside another for more steps of that one.
+    if not library.keel_binding_is_before_loop(job.handle):
+        raise _lib.Error("a job has one loop over steps, and this is a second; count epochs from step.index")
     framework = begin()
     step, is_first = None, True
     try:

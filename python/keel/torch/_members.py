@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from keel.torch import _ddp, _fsdp, _lookup, _optimizers
-from keel.torch._state import State, Stateful
+from keel.torch._state import State, Stateful, trainable_among
 
 T = TypeVar("T")
 
@@ -25,9 +25,7 @@ def _within(entry: Stateful) -> Iterator[object]:
     """An entry and, if it is a wrapper such as a moving average or a trainer, what its attributes hold."""
     yield entry
     if not isinstance(entry, Module | Optimizer | State):
-        for value in getattr(entry, "__dict__", {}).values():
-            items = value.values() if isinstance(value, dict) else value
-            yield from items if isinstance(value, dict | list | tuple) else (value,)
+        yield from _lookup.held_by(entry)
 
 
 def _each(kind: type[T], values: Iterable[object]) -> list[T]:
@@ -46,6 +44,7 @@ class Members:
         if any(_lookup.is_a(m, "torch.distributed.fsdp", "FullyShardedDataParallel") for m in self.modules):
             raise TypeError("Keel cannot protect FullyShardedDataParallel; use its successor, fully_shard")
         sources = [*(r.parameters() for r in roots), *map(_optimizers.parameters_of, _each(Optimizer, found))]
+        sources.append(trainable_among(found))
         self.parameters = list(dict.fromkeys(parameter for source in sources for parameter in source))
         self.numbers = {parameter: number for number, parameter in enumerate(self.parameters)}
         self.accelerators = _lookup.instances("accelerate.accelerator", "Accelerator")

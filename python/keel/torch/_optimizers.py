@@ -66,17 +66,24 @@ def load(optimizer: Optimizer, saved: Any, members: list[list[torch.Tensor]]) ->
         _load_zero(optimizer, saved)
         return
     pinned = _pinned(optimizer)
+    inner = [value for value in _lookup.held_by(optimizer) if isinstance(value, Optimizer)]
+    held = [(holder, holder.param_groups) for holder in (*inner, optimizer)]
     with getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)():
         optimizer.load_state_dict(saved)
-    # Loading makes new groups, and the script may be setting the learning rate through the old ones.
-    if optimizer.param_groups is not groups:
+    for holder, old in held:
+        _keep_groups(holder, old)
+    if isinstance(saved, dict) and {"state", "param_groups"} <= saved.keys():
+        _undo_casts(optimizer, saved)
+    _refill_pinned(optimizer, pinned)
+
+
+def _keep_groups(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
+    """Loading makes new groups, but the script, or a wrapper, may set the learning rate through the old."""
+    if list(map(id, optimizer.param_groups)) != list(map(id, groups)):
         for group, loaded in zip(groups, [dict(new) for new in optimizer.param_groups], strict=True):
             group.clear()
             group.update(loaded)
         optimizer.param_groups = groups
-    if isinstance(saved, dict) and {"state", "param_groups"} <= saved.keys():
-        _undo_casts(optimizer, saved)
-    _refill_pinned(optimizer, pinned)
 
 
 def _tables(optimizer: Optimizer) -> dict[object, dict[Any, Any]]:
@@ -141,7 +148,9 @@ class Gradients:
             return False
         used, version = self._used.get(parameter, (None, None))
         spent = used is not None and used() is gradient and version == _version_of(gradient)
-        return True if spent or not (gradient.is_sparse or _dtensors.local(gradient).any()) else gradient
+        if gradient.is_sparse:  # Dense zeros in its place would make all later sums dense.
+            return torch.zeros_like(gradient) if spent else gradient
+        return True if spent or not _dtensors.local(gradient).any() else gradient
 
     @staticmethod
     def load(parameter: torch.Tensor, saved: torch.Tensor | bool) -> None:

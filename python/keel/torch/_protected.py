@@ -8,6 +8,7 @@ import torch
 
 from keel import _job, _lib
 from keel.torch import _devices, _fitting, _optimizers
+from keel.torch._assigned import Assigned
 from keel.torch._catalogue import Catalogue
 from keel.torch._dtensors import Meshes
 from keel.torch._image import Reader, Writer, scope_of
@@ -51,6 +52,7 @@ class Protected:
         undeclared = {name: o for name, o in self._optimizers.items() if self._scopes[name] == _lib.OWN}
         self._sharing = Sharing(self._members, undeclared)
         self._side = Side(self._members)
+        self._assigned = Assigned(self._members)
         self._checked: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._catalogue: Catalogue | None = None
         self._image: Writer | None = None
@@ -70,6 +72,7 @@ class Protected:
 
     def _reset(self) -> None:
         """Clear away what a step has left half done."""
+        self._assigned.undo()
         if self._dirty:
             for replica in self._members.replicas:
                 replica.reset()
@@ -111,7 +114,8 @@ class Protected:
             if optimizer not in self._checked:
                 self._sharing.check_shards(image, optimizer)
                 self._checked.add(optimizer)
-        image.add("gradients and generators", self._side.save())
+        image.add("gradients and generators", self._side.save() | {"buffers": self._assigned.buffers()})
+        self._assigned.note_memory()
         self._catalogue = image.register(self._catalogue)
         self._image = image  # Its addresses must stay valid: a bad page among them is mapped anew.
 
@@ -120,14 +124,20 @@ class Protected:
         library, handle = _lib.library(), _job.current().handle
         if library.keel_binding_saved_origin(handle):
             self._load_checkpoint(borrowed=library.keel_binding_saved_is_borrowed(handle))
-            return
+        else:
+            self._load_snapshot()
+        self._assigned.note_memory()
+
+    def _load_snapshot(self) -> None:
         reader = Reader(Meshes(self._members.parameters), None)
         names = list(reader.load())
         if sorted(names) != sorted(self._entries):
             raise _lib.Error(f"state has the entries {list(self._entries)}, but the snapshot has {names}")
+        saved, side = {name: reader.load() for name in names}, reader.load()
+        self._assigned.set_buffers(side["buffers"])
         for name in names:
-            self._load_entry(name, *reader.load())
-        self._side.load(reader.load(), generators=True)
+            self._load_entry(name, *saved[name])
+        self._side.load(side, generators=True)
 
     def _load_checkpoint(self, *, borrowed: bool) -> None:
         """Unlike a snapshot that this job has made, it may be anything."""
@@ -139,6 +149,8 @@ class Protected:
                 raise ValueError("its state is shared among other sets of ranks than now")
             saved = {name: reader.load() for name in kinds}
             side = reader.load()
+            if len(side["training"]) == len(self._members.modules):  # Else it is refused below.
+                self._assigned.set_buffers(side.get("buffers", {}))
         # Modules go first, as their tensors have the names that tell most.
         for name in sorted(saved, key=lambda name: not isinstance(self._entries[name], torch.nn.Module)):
             with (

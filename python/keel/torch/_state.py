@@ -1,17 +1,17 @@
 """Wrappers for what a script puts in `state`."""
 
-import collections
 import dataclasses
 import operator
-import random
 import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import torch
 import torch.distributed as dist
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from keel.torch import _dtensors
+from keel.torch import _dtensors, _given
 
 
 @runtime_checkable
@@ -47,49 +47,25 @@ def form_of(value: object) -> str:
     return f"{value.dtype} {list(value.shape)}" if numpy and isinstance(value, numpy.ndarray) else "a value"
 
 
-def _refill(original: Any, saved: Any) -> bool:
-    """Give an object its saved contents, if it is of a kind that can change in place."""
-    numpy = sys.modules.get("numpy")
-    if isinstance(original, torch.Tensor):
-        with torch.no_grad():
-            (original if original.shape == saved.shape else original.resize_(saved.shape)).copy_(saved)
-    elif isinstance(original, list | bytearray | collections.deque):
-        original.clear()
-        original.extend(saved)
-    elif isinstance(original, dict | set):
-        original.clear()
-        original.update(saved)
-    elif isinstance(original, torch.Generator):
-        original.set_state(saved.get_state())
-    elif isinstance(original, random.Random):
-        original.setstate(saved.getstate())
-    elif numpy and isinstance(original, numpy.ndarray) and original.flags.writeable:
-        original[...] = saved
-    elif numpy and isinstance(original, numpy.random.Generator):
-        original.bit_generator.state = saved.bit_generator.state
-    elif numpy and isinstance(original, numpy.random.RandomState):
-        original.set_state(saved.get_state(legacy=False))
-    else:
-        return False
-    return True
+def _refuse_stateful(path: str, value: object) -> None:
+    if issubclass(type(value), Stateful):
+        raise TypeError(f"{path!r} has its own state_dict: put it in `state` itself, not in State")
 
 
 class State:
     """Tensors and plain values to protect, as attributes: `extra = State(best=math.inf); extra.best = loss`.
 
-    A tensor, array, container or random generator given here is restored in place, so other names for it
-    stay valid. Whatever is assigned later, or lies inside a container, comes back as a copy.
+    A tensor, array, container, random generator or plain object given here, or inside what is, is restored
+    in place, so other names for it stay valid. Whatever is assigned later comes back as a copy.
     """
 
     __slots__ = ("__dict__", "_forms", "_originals")
 
     def __init__(self, **values: Any) -> None:
-        for name, value in values.items():
+        for name in values:
             if hasattr(State, name):
                 raise ValueError(f"{name!r} cannot name a value of State")
-            if isinstance(value, Stateful):
-                raise TypeError(f"{name!r} has its own state_dict: put it in `state` itself, not in State")
-        self._originals = values
+        self._originals = _given.survey(values, _refuse_stateful)
         self._forms = {name: form_of(value) for name, value in values.items()}
         vars(self).update(values)
 
@@ -110,14 +86,36 @@ class State:
 
     def state_dict(self) -> dict[str, Any]:
         values = dict(vars(self))
-        original = [name for name, value in self._originals.items() if values.get(name) is value]
-        return {"values": values, "original": original, "forms": self._forms}
+        for name, value in values.items():
+            if isinstance(value, Optimizer | LRScheduler):
+                raise TypeError(
+                    f"{name!r} in State would come back as a copy, tied to copies of the parameters; "
+                    "make every optimizer and scheduler before the loop, and put it in `state` itself"
+                )
+        kept = _given.places(self._originals, values)
+        trainable = [tensor for tensor in _given.tensors_in(values) if _is_trainable(tensor)]
+        return {
+            "values": values,
+            "original": list(kept),
+            "inside": kept,
+            "trainable": trainable,
+            "forms": self._forms,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        values = dict(state_dict["values"])
-        for name in state_dict["original"]:
-            original = self._originals.get(name)
-            if name in values and values[name] is not original and _refill(original, values[name]):
-                values[name] = original
+        kept = state_dict.get("inside") or {name: {} for name in state_dict["original"]}
+        for tensor in state_dict.get("trainable", ()):  # These very objects are among the values.
+            tensor.requires_grad_()
+        values = _given.restore(self._originals, kept, state_dict["values"])
         vars(self).clear()
         vars(self).update(values)
+
+
+def _is_trainable(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf
+
+
+def trainable_among(values: Iterable[object]) -> list[Any]:
+    """The tensors that gather gradients, also those that a State was given."""
+    inner = (_given.each(value._originals) if isinstance(value, State) else (value,) for value in values)
+    return [value for values in inner for value in values if _is_trainable(value)]

@@ -29,6 +29,7 @@ class Step(_loop.Step):
 
 class _Torch:
     def __init__(self, state: Mapping[str, Stateful | Replicated], data: Iterable[Any] | None) -> None:
+        self._state, self._listed = state, dict(state)
         self._feed = feed = None if data is None else _data.Feed(data)
         if feed:
             state = {name: entry for name, entry in state.items() if not feed.covers(entry)} | {_DATA: feed}
@@ -47,7 +48,17 @@ class _Torch:
     def load(self) -> None:
         self._protected.load()
 
+    def _check_listed(self) -> None:
+        """Plain values are let be: a script may add them to save the same dict itself."""
+        for name, entry in self._state.items():
+            if entry is not self._listed.get(name) and issubclass(type(entry), Stateful | Replicated):
+                raise _lib.Error(
+                    f"state[{name!r}] was set inside the loop, which a replacement would not know; "
+                    "list every entry before the loop, and keep values that change in keel.torch.State"
+                )
+
     def begin_step(self, job: _job.Job, index: int) -> Step | None:
+        self._check_listed()
         self._protected.begin_step()
         _backend.begin_step()
         step = Step(job, index)
@@ -81,4 +92,4 @@ def steps(
     """
     _data.check(data, state)
     _protected.check(state)
-    return _loop.steps(functools.partial(_Torch, dict(state), data), total, start)
+    return _loop.steps(functools.partial(_Torch, state, data), total, start)

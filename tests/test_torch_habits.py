@@ -1,0 +1,31 @@
+"""What ordinary scripts do to their state, besides training."""
+
+import pytest
+from harness import SCRIPTS
+from results import results, strategies
+
+pytestmark = pytest.mark.torch
+
+SCRIPT, RANKS = SCRIPTS / "habits.py", 3
+FLAGS = "-n", RANKS, "--max-restarts", 1000
+CASES = "gradient contained attributes assigned retyped grown late swapped wrapped sparse".split()
+
+
+def outcomes(job):
+    """By rank and case, so that a failure names the case."""
+    words = ((rank, word) for rank, line in results(job, RANKS).items() for word in line.split()[2:])
+    return {(word.partition(":")[0], rank): word for rank, word in words}
+
+
+def test_habits_survive_faults_and_a_checkpoint(run, tmp_path):
+    """A retry is cheaper than a kill, and cuts each case's step short as well."""
+    steps = len(CASES) + 5
+    retries = [f"{step % RANKS}:{case}:{step}:link" for step, case in enumerate(CASES, 1)]
+    kills = [f"1:{CASES[-1]}:0", f"0:{CASES[0]}:{steps - 4}", f"2:{CASES[-1]}:{steps - 3}"]
+    script = SCRIPT, ",".join(CASES), steps
+    saving = "--checkpoint-dir", tmp_path / "saved", "--checkpoint-every", steps - 2
+    job, unbroken = run(*FLAGS, *saving, *script, *retries, *kills), outcomes(run(*FLAGS, *script))
+    assert outcomes(job) == unbroken
+    assert strategies(job) == ["replace", *["retry"] * len(retries), "replace", "replace"]
+    assert "Warning" not in job.stderr and "Traceback" not in job.stderr
+    assert outcomes(run(*FLAGS, "--resume", tmp_path / "saved", *script)) == unbroken
