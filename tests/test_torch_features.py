@@ -81,7 +81,7 @@ def test_shards_are_refused_at_another_world_size(run, tmp_path, case):
 
 
 @soak
-@pytest.mark.parametrize("entry", ["model", "opt", "sched"])
+@pytest.mark.parametrize("entry", ["model", "opt"])
 def test_sharded_state_that_was_left_out_is_an_error(run, entry):
     job = run("-n", RANKS, SCRIPT, "fsdp", 4, "1:fsdp0:2", env={"LEAVE_OUT": entry}, status=1)
     assert "unprotected state" in job.stderr and "rank 0 step 4" not in job.stdout

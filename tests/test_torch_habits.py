@@ -8,7 +8,21 @@ pytestmark = pytest.mark.torch
 
 SCRIPT, RANKS = SCRIPTS / "habits.py", 3
 FLAGS = "-n", RANKS, "--max-restarts", 1000
-CASES = "gradient contained attributes assigned retyped grown late swapped wrapped sparse".split()
+CASES = [
+    *("gradient", "contained", "attributes", "assigned", "retyped", "grown", "late", "swapped", "wrapped"),
+    *(
+        "sparse",
+        "counted",
+        "hooked",
+        "tabled",
+        "viewed",
+        "warming",
+        "referring",
+        "forgotten",
+        "drawn",
+        "passes",
+    ),
+]
 
 
 def outcomes(job):
@@ -29,3 +43,10 @@ def test_habits_survive_faults_and_a_checkpoint(run, tmp_path):
     assert strategies(job) == ["replace", *["retry"] * len(retries), "replace", "replace"]
     assert "Warning" not in job.stderr and "Traceback" not in job.stderr
     assert outcomes(run(*FLAGS, "--resume", tmp_path / "saved", *script)) == unbroken
+
+
+def test_what_cannot_go_back_is_named(run):
+    job = run(*FLAGS, SCRIPT, "iterated,momentum", 4, "1:momentum:2")
+    assert [event["exact"] for event in job.events("recovered")] == [False]
+    assert "rank 0 has unprotected state: a DataLoader's iterator, kept from step to step" in job.stderr
+    assert "rank 1 has unprotected state: the optimizer steps.1:opt cannot go back" in job.stderr

@@ -95,9 +95,7 @@ def test_ddp_options_and_kinds_of_state(run):
     assert strategies(job)[:11] == ["replace"] * 11 and len(faults(job)) == 12
 
 
-@pytest.mark.parametrize(
-    "entry", [*(pytest.param(name, marks=pytest.mark.soak) for name in ("model", "opt")), "sched"]
-)
+@pytest.mark.parametrize("entry", [pytest.param("model", marks=pytest.mark.soak), "opt"])
 def test_state_that_was_left_out_is_an_error(run, entry):
     job = run(*FLAGS, TRAINING, "keel", STEPS, "1:step:4", env={"LEAVE_OUT": entry}, status=1)
     assert faults(job) == [("killed", [1]), ("mismatch", [1])]

@@ -1,13 +1,18 @@
-"""habits.py CASE,CASE... STEPS FAULT...: what ordinary scripts do to their state. A fault's place is a case."""
+"""habits.py CASE,CASE... STEPS FAULT...: what scripts do to their state. A fault's place is a case."""
 
+import collections
+import copy
 import dataclasses
+import random
 import sys
 
+import numpy
 import torch
 import torch.distributed as dist
-from faults import Plan, digest, exit_quickly
+from faults import Plan, digest, exit_quickly, tensors_of
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 import keel.torch
 
@@ -120,7 +125,7 @@ class Centre(nn.Linear):
 
 def buffers(kind):
     model = DistributedDataParallel(kind())
-    opt = torch.optim.SGD(model.parameters(), 0.1)
+    opt = torch.optim.SGD(model.parameters(), 0.01)
 
     def step():
         train(model, opt)
@@ -219,6 +224,219 @@ def sparse():
     return [model, opt], step
 
 
+class Annealed(nn.Linear):
+    """Nothing but its weights is in its state_dict."""
+
+    def __init__(self):
+        super().__init__(3, 3)
+        self.calls, self.hidden, self.losses, self.noise = (
+            0,
+            None,
+            collections.deque(maxlen=3),
+            nn.Dropout(0.5),
+        )
+        self.usage = {"rows": torch.zeros(3)}
+        self.register_buffer("bias2", torch.zeros(3), persistent=False)
+
+    def forward(self, inputs):
+        self.calls += 1
+        self.noise.p *= 0.9
+        before = 0 if self.hidden is None else self.hidden.detach()
+        self.hidden = (self.noise(super().forward(inputs)) + before + self.bias2.clone()).tanh()
+        self.losses.append(self.hidden.sum().item())
+        self.usage["rows"].data += inputs.mean(0)
+        self.bias2.lerp_(self.usage["rows"], 0.1)
+        self.scale = getattr(self, "scale", 1) * numpy.exp(-0.01)
+        return self.hidden * (self.scale + 1 / self.calls) + sum(self.losses)
+
+
+def counted():
+    return buffers(Annealed)
+
+
+class Cached(nn.Linear):
+    """Flags that stand for what cannot be saved."""
+
+    def __init__(self):
+        super().__init__(3, 1)
+        self.is_ready, self.inner = False, nn.Identity()
+
+    def forward(self, inputs):
+        if not self.is_ready:
+            self.is_ready = True
+            self.inner.register_forward_hook(lambda module, inputs, output: 2 * output)
+        return super().forward(self.inner(inputs))
+
+
+class Tabled(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 1)
+        self.length = 0
+
+    def forward(self, inputs):
+        if not self.length:
+            self.length, self.table = 3, torch.arange(1e6)
+        return super().forward(inputs + self.table[: self.length])
+
+
+class Viewed(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 1)
+        self.row = None
+
+    def forward(self, inputs):
+        self.row = self.weight.data[0] if self.row is None else self.row
+        return super().forward(inputs + self.row)
+
+
+def hooked():
+    return buffers(Cached)
+
+
+def tabled():
+    return buffers(Tabled)
+
+
+def viewed():
+    return buffers(Viewed)
+
+
+class Warming(torch.optim.SGD):
+    count = 0
+
+    def step(self):
+        self.count += 1
+        self.param_groups[0]["lr"] = 0.001 * self.count
+        super().step()
+
+
+def warming():
+    model = nn.Linear(3, 1)
+    opt = Warming(model.parameters())
+
+    def step():
+        train(model, opt)
+        point()
+        return model.weight
+
+    return [model, opt], step
+
+
+class Delayed(torch.optim.lr_scheduler.LRScheduler):
+    """Its state_dict has the scheduler inside it, and with that the optimizer."""
+
+    def __init__(self, opt):
+        self.after = torch.optim.lr_scheduler.ExponentialLR(opt, 0.9)
+        super().__init__(opt)
+
+    def step(self):
+        self.last_epoch += 1
+        if self.last_epoch > 2:
+            self.after.step()
+
+
+class Whole:
+    def __init__(self, model):
+        self.model, self.total = model, 0
+
+    def state_dict(self):
+        return vars(self)
+
+    def load_state_dict(self, saved):
+        vars(self).update(saved)
+
+
+def referring():
+    model = DistributedDataParallel(nn.Linear(3, 1))
+    opt = torch.optim.SGD(model.parameters(), 0.1)
+    sched, whole = Delayed(opt), Whole(model.module)
+
+    def step():
+        train(model, opt)
+        sched.step()
+        whole.total += whole.model.weight.detach()
+        point()
+        return whole.total
+
+    return [model, opt, sched, whole], step
+
+
+def forgotten():
+    """The state has neither scheduler, scaler, average nor temperature."""
+    model, temperature = DistributedDataParallel(nn.Linear(3, 1)), nn.Parameter(torch.ones(()))
+    average = copy.deepcopy(model.module)
+    opt = torch.optim.SGD([*model.parameters(), temperature], 0.01)
+    schedulers = torch.optim.lr_scheduler
+    phases = [schedulers.LinearLR(opt, total_iters=3), schedulers.StepLR(opt, 3, 0.5)]
+    sched, scaler = schedulers.SequentialLR(opt, phases, [3]), torch.amp.GradScaler("cpu", growth_interval=4)
+
+    def step():
+        scaler.scale((model(torch.randn(4, 3)) * temperature).square().mean()).backward()
+        scaler.step(opt)
+        scaler.update()
+        opt.zero_grad()
+        sched.step()
+        average.weight.data.lerp_(model.module.weight.data, 0.1)
+        point()
+        return model.state_dict(), average.weight, temperature, torch.tensor(scaler.get_scale())
+
+    return [model, opt], step
+
+
+def drawn():
+    """Generators that the state does not have."""
+    own, python, arrays = torch.Generator().manual_seed(1), random.Random(2), numpy.random.default_rng(3)
+    loader = DataLoader(range(9), 3, shuffle=True, generator=torch.Generator().manual_seed(4))
+
+    def step():
+        numbers = [torch.rand(2, generator=own), torch.tensor([python.random(), arrays.random()]), *loader]
+        point()
+        return numbers
+
+    return [], step
+
+
+def augment(samples):
+    return torch.rand(2) + random.random() + numpy.random.rand() + sum(samples)
+
+
+def passes():
+    """A step is an epoch, and its loader's worker outlives it."""
+    loader = DataLoader(range(4), 2, num_workers=1, persistent_workers=True, collate_fn=augment)
+
+    def step():
+        first = list(loader)
+        point()
+        assert not torch.equal(first[0], next(iter(loader)))
+        return first
+
+    return [], step
+
+
+def iterated():
+    """Not exact, like the next."""
+    batches = iter(DataLoader(range(100)))
+
+    def step():
+        batch = next(batches)
+        point()
+        return batch
+
+    return [], step
+
+
+def momentum():
+    model = nn.Linear(3, 1)
+    opt = torch.optim.Adam(model.parameters())
+
+    def step():
+        train(model, opt)
+        point()
+        return model.weight
+
+    return [model], step
+
+
 state, steps, results = {}, {}, {}
 torch.manual_seed(rank)
 for case in names:
@@ -232,5 +450,6 @@ for step in keel.torch.steps(total, state=state):
             results[case] = steps[case]()
         state["step"] = index  # As for the script's own checkpoint.
 
+assert all(tensor.isfinite().all() for tensor in tensors_of(results))
 print(f"rank {rank} step {index + 1}", *(f"{case}:{digest(results[case])}" for case in names))
 exit_quickly()

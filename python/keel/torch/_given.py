@@ -43,7 +43,7 @@ def _items(value: object) -> Mapping[Any, Any]:
     return vars(value) if _is_only_attributes(value) else {}
 
 
-def _can_refill(value: Any) -> bool:
+def can_refill(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         spans = zip(value.shape, value.stride(), strict=True) if value.layout == torch.strided else ()
         is_expanded = value.numel() > 0 and any(size > 1 and not stride for size, stride in spans)
@@ -67,7 +67,7 @@ def survey(values: Mapping[str, object], check: Callable[[str, object], None]) -
             if isinstance(item, str | int | float) or id(item) in seen:
                 continue
             check(f"{path}{key}", item)
-            if isinstance(item, tuple) or _can_refill(item):
+            if isinstance(item, tuple) or can_refill(item):
                 seen.add(id(item))
                 find = weakref.ref(item) if torch.is_tensor(item) else lambda item=item: item
                 given = Given(find, within(item, f"{path}{key}."))
@@ -131,7 +131,7 @@ def _pairs(given: Mapping[object, Given], kept: Places, holder: object) -> Itera
             yield from _pairs(given[key].inside, kept[key], saved)
 
 
-def _refill(original: Any, saved: Any, own: Callable[[object], object]) -> None:
+def _refill(original: Any, saved: Any, own: Callable[[object], Any]) -> None:
     if isinstance(original, torch.Tensor):
         with torch.no_grad():
             (original if original.shape == saved.shape else original.resize_(saved.shape)).copy_(saved)

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import io
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -32,6 +32,10 @@ def _dtensor(part: torch.Tensor, layout: _dtensors.Layout) -> None:
     """The same for a DTensor."""
 
 
+def _listed(name: str, path: str) -> None:
+    """The same for an optimizer or module that another entry saves. A copy would train nothing."""
+
+
 def _is_dense(tensor: torch.Tensor) -> bool:
     """Whether the elements fill their span of memory, in whatever order."""
     return tensor.is_contiguous() or tensor.permute(*tensor.dim_order()).is_contiguous()
@@ -51,11 +55,16 @@ def _address_of(data: bytes) -> int:
 class Writer(pickle.Pickler):
     """Describes the state at the end of a step. It keeps alive what the library is about to copy."""
 
-    def __init__(self, shared: dict[int, tuple[str, int]], mirror: _devices.Mirror) -> None:
-        """`shared` has, by address, the name and scope of each tensor that other ranks hold too."""
+    def __init__(
+        self, shared: dict[int, tuple[str, int]], mirror: _devices.Mirror, listed: dict[int, tuple[str, str]]
+    ) -> None:
+        """`shared` has, by address, the name and scope of each tensor that other ranks hold too.
+
+        `listed` has, by id, the entry of each optimizer and module, and its path in that.
+        """
         self._stream = io.BytesIO()
         super().__init__(self._stream, pickle.HIGHEST_PROTOCOL)
-        self._shared, self._mirror = shared, mirror
+        self._shared, self._mirror, self._listed = shared, mirror, listed
         mirror.begin()
         self._names = ["pickle"]
         self._regions = array.array("Q", (0, 0, _lib.OWN))
@@ -88,7 +97,8 @@ class Writer(pickle.Pickler):
 
     def reducer_override(self, value: object) -> Any:
         if not isinstance(value, torch.Tensor):
-            return NotImplemented
+            place = self._listed.get(id(value))
+            return (_listed, place) if place and place[0] != self._entry else NotImplemented
         part = _dtensors.local(value)
         if part.is_meta or type(part) not in (torch.Tensor, torch.nn.Parameter):
             raise TypeError(
@@ -137,7 +147,7 @@ class Writer(pickle.Pickler):
 class Reader(pickle.Unpickler):
     """Gives back, one `load` at a time, the values that a Writer was given."""
 
-    def __init__(self, meshes: _dtensors.Meshes, trust: Trust | None) -> None:
+    def __init__(self, meshes: _dtensors.Meshes, trust: Trust | None, entries: Mapping[str, Any]) -> None:
         library, handle = _lib.library(), _job.current().handle
         regions = range(library.keel_binding_saved_count(handle))
         sizes = (library.keel_binding_saved_size(handle, region) for region in regions)
@@ -146,7 +156,7 @@ class Reader(pickle.Unpickler):
         _lib.call("keel_binding_read", handle, places.buffer_info()[0])
         super().__init__(io.BytesIO(ctypes.string_at(places[0], self._regions[0].nbytes)))
         self._taken: set[int] = set()
-        self._meshes, self._trust = meshes, trust
+        self._meshes, self._trust, self._entries = meshes, trust, entries
         self.has_other_holders = any(
             library.keel_binding_saved_scope(handle, r) == _NO_SCOPE for r in regions
         )
@@ -156,11 +166,17 @@ class Reader(pickle.Unpickler):
             return functools.partial(_take_tensor, self._regions, self._taken)
         if (module, name) == (__name__, _dtensor.__name__):
             return self._meshes.rebuild
+        if (module, name) == (__name__, _listed.__name__):
+            return functools.partial(_take_listed, self._entries)
         return (
             self._trust.find(module, name, super().find_class)
             if self._trust
             else super().find_class(module, name)
         )
+
+
+def _take_listed(entries: Mapping[str, Any], name: str, path: str) -> object:
+    return entries[name].get_submodule(path) if path else entries[name]
 
 
 def _take_tensor(

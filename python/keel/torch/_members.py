@@ -37,13 +37,14 @@ class Members:
 
     def __init__(self, entries: Iterable[Stateful]) -> None:
         self.replicas, self.sharded = _ddp.replicas(), _fsdp.sharded()
-        found = [value for entry in entries for value in _within(entry)]
+        self.found = found = [value for entry in entries for value in _within(entry)]
         roots = _each(Module, found) + [replica.ddp for replica in self.replicas]
         roots += [module for sharded in reversed(self.sharded) for module in sharded.modules]
         self.modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
         if any(_lookup.is_a(m, "torch.distributed.fsdp", "FullyShardedDataParallel") for m in self.modules):
             raise TypeError("Keel cannot protect FullyShardedDataParallel; use its successor, fully_shard")
-        sources = [*(r.parameters() for r in roots), *map(_optimizers.parameters_of, _each(Optimizer, found))]
+        self.optimizers = _each(Optimizer, found)
+        sources = [*(r.parameters() for r in roots), *map(_optimizers.parameters_of, self.optimizers)]
         sources.append(trainable_among(found))
         self.parameters = list(dict.fromkeys(parameter for source in sources for parameter in source))
         self.numbers = {parameter: number for number, parameter in enumerate(self.parameters)}

@@ -9,6 +9,7 @@ import torch
 from keel import _job, _lib
 from keel.torch import _devices, _fitting, _optimizers
 from keel.torch._assigned import Assigned
+from keel.torch._attributes import Attributes
 from keel.torch._catalogue import Catalogue
 from keel.torch._dtensors import Meshes
 from keel.torch._image import Reader, Writer, scope_of
@@ -17,6 +18,7 @@ from keel.torch._sharing import Sharing
 from keel.torch._side import Side
 from keel.torch._state import Replicated, State, Stateful
 from keel.torch._trust import Trust
+from keel.torch._unlisted import Unlisted
 
 
 def check(state: object) -> None:
@@ -41,18 +43,26 @@ def _declared_scope(name: object, entry: Stateful | Replicated) -> int:
 
 
 class Protected:
-    def __init__(self, state: Mapping[str, Stateful | Replicated]) -> None:
+    def __init__(self, state: Mapping[str, Stateful | Replicated], variables: Mapping[str, object]) -> None:
+        """`variables` are the script's."""
         self._entries = {
             str(name): unwrap(entry.inner if isinstance(entry, Replicated) else entry)
             for name, entry in state.items()
         }
         self._scopes = {str(name): _declared_scope(name, entry) for name, entry in state.items()}
         self._optimizers = {n: e for n, e in self._entries.items() if isinstance(e, torch.optim.Optimizer)}
+        self._listed = {id(optimizer): (name, "") for name, optimizer in self._optimizers.items()}
+        for name, entry in self._entries.items():
+            for path, module in entry.named_modules() if isinstance(entry, torch.nn.Module) else ():
+                self._listed[id(module)] = name, path
         self._members = Members(self._entries.values())
         undeclared = {name: o for name, o in self._optimizers.items() if self._scopes[name] == _lib.OWN}
         self._sharing = Sharing(self._members, undeclared)
         self._side = Side(self._members)
         self._assigned = Assigned(self._members)
+        self._unlisted = Unlisted(variables, self._entries, self._members)
+        holders = dict(enumerate([*self._members.modules, *self._members.optimizers]))
+        self._attributes = Attributes(holders | self._unlisted.holders, self._members.parameters)
         self._checked: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._catalogue: Catalogue | None = None
         self._image: Writer | None = None
@@ -103,7 +113,7 @@ class Protected:
         """Tell the library where the state is now."""
         for sharded in self._members.sharded:
             sharded.rest()
-        image = Writer(self._sharing.addresses(), self._mirror)
+        image = Writer(self._sharing.addresses(), self._mirror, self._listed)
         image.add("names", {name: _fitting.kind_of(entry) for name, entry in self._entries.items()})
         for name, entry in self._entries.items():
             saved = self._state_of(name)
@@ -114,7 +124,10 @@ class Protected:
             if optimizer not in self._checked:
                 self._sharing.check_shards(image, optimizer)
                 self._checked.add(optimizer)
-        image.add("gradients and generators", self._side.save() | {"buffers": self._assigned.buffers()})
+        side = self._side.save()
+        side["buffers"], side["attributes"] = self._assigned.buffers(), self._attributes.save()
+        side["unlisted"] = self._unlisted.save(image.sizes, self._side.gradients.stepped)
+        image.add("gradients and generators", side)
         self._assigned.note_memory()
         self._catalogue = image.register(self._catalogue)
         self._image = image  # Its addresses must stay valid: a bad page among them is mapped anew.
@@ -129,19 +142,21 @@ class Protected:
         self._assigned.note_memory()
 
     def _load_snapshot(self) -> None:
-        reader = Reader(Meshes(self._members.parameters), None)
+        reader = Reader(Meshes(self._members.parameters), None, self._entries)
         names = list(reader.load())
         if sorted(names) != sorted(self._entries):
             raise _lib.Error(f"state has the entries {list(self._entries)}, but the snapshot has {names}")
         saved, side = {name: reader.load() for name in names}, reader.load()
-        self._assigned.set_buffers(side["buffers"])
+        self._make_way(side)
         for name in names:
             self._load_entry(name, *saved[name])
+        self._attributes.load(side["attributes"])
         self._side.load(side, generators=True)
 
     def _load_checkpoint(self, *, borrowed: bool) -> None:
         """Unlike a snapshot that this job has made, it may be anything."""
-        reader = Reader(Meshes(self._members.parameters), Trust(map(self._state_of, self._entries)))
+        trust = Trust(map(self._state_of, self._entries))
+        reader = Reader(Meshes(self._members.parameters), trust, self._entries)
         with _fitting.refusing():
             kinds = reader.load()
             _fitting.check_entries(kinds, self._entries)
@@ -150,7 +165,7 @@ class Protected:
             saved = {name: reader.load() for name in kinds}
             side = reader.load()
             if len(side["training"]) == len(self._members.modules):  # Else it is refused below.
-                self._assigned.set_buffers(side.get("buffers", {}))
+                self._make_way(side)
         # Modules go first, as their tensors have the names that tell most.
         for name in sorted(saved, key=lambda name: not isinstance(self._entries[name], torch.nn.Module)):
             with (
@@ -160,8 +175,16 @@ class Protected:
                 self._load_entry(name, *saved[name])
         with _fitting.refusing():
             self._side.check(side)
+            self._attributes.load(side.get("attributes", {}))
             # Ranks that borrow from the same one must not come to draw the same numbers.
             self._side.load(side, generators=not borrowed)
+
+    def _make_way(self, side: dict[str, Any]) -> None:
+        """What comes before the entries. A checkpoint need not have any of it."""
+        self._assigned.set_buffers(side.get("buffers", {}))
+        self._attributes.undo(side.get("attributes", {}))
+        if "unlisted" in side:
+            self._unlisted.load(side["unlisted"])
 
     def _load_entry(self, name: str, saved: Any, groups: list[list[int]] | None) -> None:
         if groups is None:

@@ -29,13 +29,13 @@ def _set_generators(saved: dict[str, Any]) -> None:
         importlib.import_module("numpy.random").set_state(saved["numpy"])
 
 
-def _save_scaler(scaler: Any) -> str | None:
+def save_scaler(scaler: Any) -> str | None:
     """The device of the scale, which is made at the first use."""
     scale = getattr(scaler, "_scale", None)
     return None if scale is None else str(scale.device)
 
 
-def _load_scaler(scaler: Any, device: str | None) -> None:
+def load_scaler(scaler: Any, device: str | None) -> None:
     if scaler.is_enabled():
         scaler._per_optimizer_states.clear()  # A fault may have come between unscale_ and update.
         if device and scaler._scale is None:
@@ -71,7 +71,7 @@ class Side:
             "replicas": [replica.save() for replica in members.replicas],
             "sharded": [sharded.save() for sharded in members.sharded],
             "accelerators": [_save_accelerator(accelerator) for accelerator in members.accelerators],
-            "scalers": [_save_scaler(scaler) for scaler in members.scalers],
+            "scalers": [save_scaler(scaler) for scaler in members.scalers],
             "grad mode": torch.is_grad_enabled(),
             "generators": _generators(),
         }
@@ -105,7 +105,7 @@ class Side:
         for accelerator, values in zip(members.accelerators, saved["accelerators"], strict=True):
             _load_accelerator(accelerator, values)
         for scaler, device in zip(members.scalers, saved["scalers"], strict=True):
-            _load_scaler(scaler, device)
+            load_scaler(scaler, device)
         torch.set_grad_enabled(saved["grad mode"])
         if generators:
             _set_generators(saved["generators"])

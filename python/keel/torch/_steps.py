@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -28,16 +29,23 @@ class Step(_loop.Step):
 
 
 class _Torch:
-    def __init__(self, state: Mapping[str, Stateful | Replicated], data: Iterable[Any] | None) -> None:
+    def __init__(
+        self,
+        state: Mapping[str, Stateful | Replicated],
+        data: Iterable[Any] | None,
+        variables: dict[str, object],
+    ) -> None:
         self._state, self._listed = state, dict(state)
         self._feed = feed = None if data is None else _data.Feed(data)
         if feed:
             state = {name: entry for name, entry in state.items() if not feed.covers(entry)} | {_DATA: feed}
-        self._protected = _protected.Protected(state)
+        self._protected = _protected.Protected(state, variables)
+        variables.clear()  # The script may want to free them.
         self._patches = contextlib.ExitStack()
-        self._patches.enter_context(_data.first_passes_like_later_ones())
+        self._others = _data.Others(self._patches)
 
     def settle(self) -> None:
+        self._others.set_step(None)
         if _backend.has_foreign_group():
             _lib.library().keel_binding_set_foreign(_job.current().handle)
         _backend.settle_all()
@@ -62,10 +70,10 @@ class _Torch:
         self._protected.begin_step()
         _backend.begin_step()
         step = Step(job, index)
-        if self._feed is None:
-            return step
         with step:
-            step.batch, step.epoch = self._feed.take(), self._feed.epoch
+            if self._feed:
+                step.batch, step.epoch = self._feed.take(), self._feed.epoch
+            self._others.set_step(step)
             return step
         return None
 
@@ -92,4 +100,6 @@ def steps(
     """
     _data.check(data, state)
     _protected.check(state)
-    return _loop.steps(functools.partial(_Torch, state, data), total, start)
+    script = sys._getframe(1)
+    variables = {**script.f_globals, **script.f_locals}
+    return _loop.steps(functools.partial(_Torch, state, data, variables), total, start)

@@ -6,6 +6,6 @@ Going back loads that last batch again, and its fingerprint shows whether the wa
 """
 
 from keel.torch._data.feed import Feed, check
-from keel.torch._data.others import first_passes_like_later_ones
+from keel.torch._data.others import Others
 
-__all__ = ["Feed", "check", "first_passes_like_later_ones"]
+__all__ = ["Feed", "Others", "check"]

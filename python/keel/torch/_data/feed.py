@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from keel import _job, _lib
 from keel._section import section
-from keel.torch._data import batches, prepared, sources
+from keel.torch._data import batches, drift, prepared, sources
 from keel.torch._data.parts import Parts
 from keel.torch._data.sources import Mark, Origin
 from keel.torch._state import Stateful
@@ -198,12 +197,9 @@ class Feed:
             found = self._replay(position.origin, None)
         self._parts.load(present)
         if found != position.fingerprint:
-            _lib.library().keel_binding_set_drifted(self._job.handle)
-            print(
-                f"keel: rank {self._job.rank} loaded batch {position.taken - 1} of epoch {position.epoch} "
-                "again and got another, so the run will differ from an unbroken one: the data has changed, "
-                "or the loader is not deterministic",
-                file=sys.stderr,
+            drift.report(
+                f"loaded batch {position.taken - 1} of epoch {position.epoch} again and got another",
+                "the data has changed, or the loader is not deterministic",
             )
 
     def _finds_missing(self, origin: Origin, mark: Mark | None) -> bool:

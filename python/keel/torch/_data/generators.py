@@ -56,6 +56,15 @@ def load(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None:
         _set_state(generators[name], states[name])
 
 
+def seed(text: str) -> None:
+    """The global generators, each with another number."""
+    numbers = random.Random(text)
+    for generator in GLOBAL.values():
+        (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(
+            numbers.getrandbits(32)
+        )
+
+
 def _branch(epoch: int) -> dict[str, Any]:
     """New states for the global generators. Ranks that agree on one of them agree on its branch."""
     states = save(GLOBAL)

@@ -5,7 +5,7 @@ import functools
 import pickle
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -19,9 +19,13 @@ _MOST_ITEMS = 64  # A longer container holds samples, not transforms.
 _OPAQUE = (str, bytes, int, float, type, types.NoneType, types.ModuleType, torch.Tensor, _BaseDataLoaderIter)
 
 
-def _is_the_scripts(function: types.FunctionType) -> bool:
-    package = (function.__module__ or "").partition(".")[0]
-    return package not in sys.stdlib_module_names and "-packages/" not in function.__code__.co_filename
+def is_the_scripts(code: types.FunctionType | type) -> bool:
+    module = str(code.__module__)
+    if isinstance(code, type):
+        file = getattr(sys.modules.get(module), "__file__", None) or ""
+    else:
+        file = code.__code__.co_filename
+    return module.partition(".")[0] not in sys.stdlib_module_names and "-packages/" not in file
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
@@ -34,7 +38,7 @@ def _used_by(function: types.FunctionType) -> Iterator[tuple[str, object]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         if cell != types.CellType():
             yield name, cell.cell_contents
-    for name in _names_in(function.__code__) if _is_the_scripts(function) else ():
+    for name in _names_in(function.__code__) if is_the_scripts(function) else ():
         yield name, function.__globals__.get(name)
 
 
@@ -50,9 +54,11 @@ def _children(value: Any) -> Iterator[tuple[str, object]]:
     elif issubclass(kind, dict | list | tuple):
         if len(value) <= _MOST_ITEMS:
             items = dict.values(value) if isinstance(value, dict) else value
-            yield from ((f".{number}", item) for number, item in enumerate(items))
+            yield from (
+                (f".{number}", item) for number, item in enumerate(list(items))
+            )  # A thread may add one.
     else:
-        yield from ((f".{name}", item) for name, item in _attributes_of(value).items())
+        yield from ((f".{name}", item) for name, item in list(_attributes_of(value).items()))
         yield from _in_class(kind)
 
 
@@ -62,7 +68,7 @@ def _in_class(kind: type) -> list[tuple[str, object]]:
         (f":{base.__name__}:{name}", item)
         for base in kind.__mro__
         for name, item in vars(base).items()
-        if (type(item) is types.FunctionType and _is_the_scripts(item)) or generators.is_private(item)
+        if (type(item) is types.FunctionType and is_the_scripts(item)) or generators.is_private(item)
     ]
 
 
@@ -70,7 +76,9 @@ def _attributes_of(value: object) -> dict[str, Any]:
     return vars(value) if type(value).__dictoffset__ else {}
 
 
-def _walk(roots: Mapping[str, object]) -> Iterator[tuple[str, Any]]:
+def walk(
+    roots: Mapping[str, object], enters: Callable[[type], bool] = lambda _: True
+) -> Iterator[tuple[str, Any]]:
     """Nearest first, each object under a path that is the same in every process."""
     queue = collections.deque(roots.items())
     seen: set[int] = set()
@@ -79,7 +87,8 @@ def _walk(roots: Mapping[str, object]) -> Iterator[tuple[str, Any]]:
         if id(value) not in seen and not issubclass(type(value), _OPAQUE):
             seen.add(id(value))
             yield path, value
-            queue.extend((path + part, child) for part, child in _children(value))
+            if enters(type(value)):
+                queue.extend((path + part, child) for part, child in _children(value))
 
 
 def _is_iterated(value: object) -> bool:
@@ -99,7 +108,7 @@ class Parts:
         self.search()
 
     def search(self) -> None:
-        found = dict(_walk(self._roots))
+        found = dict(walk(self._roots))
         self._generators = {path: value for path, value in found.items() if generators.is_private(value)}
         self._held = {path: value for path, value in found.items() if ":" not in path}
         self.iterated = {path: value for path, value in self._held.items() if _is_iterated(value)}
@@ -109,7 +118,7 @@ class Parts:
 
     def find_more(self) -> None:
         """Datasets often make a generator for their first sample, so that each worker has its own."""
-        found = {path: value for path, value in _walk(self._roots) if generators.is_private(value)}
+        found = {path: value for path, value in walk(self._roots) if generators.is_private(value)}
         self._generators = found | self._generators
 
     def missing(self, saved: bytes | None) -> set[str]:
