@@ -24,8 +24,9 @@ def test_the_weights_end_the_same_under_random_kills(start, run, tmp_path, scrip
     command = ROOT / "examples" / script, text, "--steps", STEPS, "--length", 16, "--batch-size", 2, *options
     job = start(*flags, *command, "--output", "tuned")
     kill_at_random(job, random.Random(script), 4, longest_pause=3)
+    job.finish()  # Both jobs at once would take 20 GB.
     # The plain loop shows as well that neither `steps` nor `data=` changes the result.
     unbroken = run(*flags, *command, *(["--unprotected"] if script == "finetune.py" else []))
-    assert results(job.finish(), RANKS) == results(unbroken, RANKS)
+    assert results(job, RANKS) == results(unbroken, RANKS)
     assert len(faults(job)) >= 4 and strategies(job) and " epoch 2 " in job.stdout
     assert (job.folder / "tuned" / "model.safetensors").stat().st_size > 300e6
