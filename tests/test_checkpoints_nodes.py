@@ -137,6 +137,22 @@ def test_a_minority_that_has_all_parts_between_them_saves(cluster, assert_resume
     assert_resumes(job.finish(SAVED))
 
 
+@pytest.mark.parametrize("lose", ["kill", pytest.param("freeze", marks=pytest.mark.soak)])
+def test_a_minority_gives_up_together_with_its_controller(cluster, assert_resumes, lose):
+    """Only the controller's timeout is short, so node 2 saves in time only if it is told."""
+    job = cluster([1] * 5, *IN_DIR, FAULTY, ENDLESS, spares=1, order=[])
+    for node in range(5):
+        job.start(node, "--replace-timeout", "1h" if node else 0)
+    job.next_event("running")
+    if lose == "freeze":
+        for node in 1, 3, 4:
+            job.freeze(node)
+        job[0].wait_event("finished")
+    job.kill(1, 3, 4)
+    job[0].finish(SAVED)
+    assert_resumes(job.finish(SAVED))
+
+
 def paused(cluster, *flags, spares=0):
     job = cluster([1] * 4, *flags, "--replace-timeout", 0, FAULTY, ENDLESS, spares=spares, env=BAD_DISK)
     job.next_event("running")

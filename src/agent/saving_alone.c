@@ -185,7 +185,9 @@ static int gather(struct keel_agent *agent, struct attempt *attempt, struct keel
         bool sides[] = {keel_holding_has(holdings[0], generation), keel_holding_has(holdings[1], generation)};
         rc = keel_batch_gather(agent, &attempt->batches[attempt->count++], generation, sides, err);
     }
-    attempt->patience_ns = places > 2 ? agent->config->node_timeout_ns : 0;
+    /* A controller's followers first take up to a --node-timeout to try an election. */
+    int timeouts = keel_cluster_leads(agent->cluster) ? 2 : 1;
+    attempt->patience_ns = places > 2 ? timeouts * agent->config->node_timeout_ns : 0;
     return rc;
 }
 

@@ -39,10 +39,12 @@ static bool was_evicted(const struct keel_cluster *c, const struct keel_packet *
 
 static void on_pong(struct keel_cluster *c, const struct keel_packet *packet)
 {
-    if (packet->number && packet->term >= c->term && is_member(c, c->accepted, packet))
+    if (packet->number && packet->term >= c->term && is_member(c, c->accepted, packet)) {
         keel_follow(c, keel_scene_seat(keel_scene_in(c, c->accepted), packet->node), packet->term);
-    else if (!packet->number && packet->from == c->leader.member && !c->controller)
+    } else if (!packet->number && packet->from == c->leader.member && !c->controller) {
+        c->leader_gave_up |= packet->more != 0;
         keel_election_on_resignation(c);
+    }
 }
 
 static void on_expelled(struct keel_cluster *c, const struct keel_packet *packet)

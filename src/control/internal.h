@@ -64,6 +64,7 @@ struct keel_cluster {
     struct keel_pulse leader_pulse;
     enum keel_absence leader_absence;
     bool leader_resigned;         /* it answers, but does not lead */
+    bool leader_gave_up;          /* it has waited for a majority, on this member's behalf too */
     uint64_t campaign_at;         /* a tick, or 0 while the leader is not in doubt */
     struct keel_packet canvasser; /* the campaign to vote for once the leader has failed to answer */
     int64_t stranded_ns;          /* how long there has been no majority to be part of */
@@ -179,6 +180,7 @@ void keel_controller_begin(struct keel_cluster *c, bool agreed);
 void keel_controller_on_packet(struct keel_cluster *c, const struct keel_packet *packet);
 void keel_controller_on_absence(struct keel_cluster *c, int node, uint64_t member, enum keel_absence absence);
 void keel_controller_on_join(struct keel_cluster *c, const struct keel_seat *applicant);
+void keel_controller_give_up(struct keel_cluster *c);
 void keel_controller_tick(struct keel_cluster *c);
 void keel_controller_advance(struct keel_cluster *c);
 int64_t keel_controller_wake_at(const struct keel_cluster *c);

@@ -42,7 +42,7 @@ void keel_follow(struct keel_cluster *c, const struct keel_seat *leader, uint64_
     c->term = term;
     c->promised_to = leader->member;
     c->leader_absence = KEEL_PRESENT;
-    c->leader_resigned = false;
+    c->leader_resigned = c->leader_gave_up = false;
     c->campaign_at = 0;
     c->canvasser.from = 0;
     keel_pulse_hear(&c->leader_pulse);

@@ -224,7 +224,8 @@ enum keel_packet_type {
     /* Watching. */
     KEEL_PACKET_BEAT,
     KEEL_PACKET_PING,     /* number: a member that seems silent, or 0 */
-    KEEL_PACKET_PONG,     /* number: whether the sender leads */
+    KEEL_PACKET_PONG,     /* number: whether the sender leads; more: whether it has given up for want of a
+                             majority */
     KEEL_PACKET_GONE,     /* number: the member that a packet was for; another lives at its address */
     KEEL_PACKET_EXPELLED, /* the receiver is no member any more */
     /* Between agents, past the decisions. */

@@ -66,6 +66,13 @@ static bool could_recover(const struct keel_cluster *c)
     return policy->recover && (policy->max_restarts == KEEL_AUTO ? protects : policy->max_restarts > 0);
 }
 
+static void give_up(struct keel_cluster *c, const char *why, const char *detail)
+{
+    if (c->controller && c->committed)
+        keel_controller_give_up(c);
+    keel_exit(c, KEEL_EXIT_FAILED, "%s%s", why, detail);
+}
+
 void keel_go_adrift(struct keel_cluster *c, int lost, bool hopeless)
 {
     const struct keel_ending *ending = &keel_view_in(c->accepted)->ending;
@@ -80,13 +87,15 @@ void keel_go_adrift(struct keel_cluster *c, int lost, bool hopeless)
     if (hopeless && !c->committed)
         keel_rejoin(c); /* The founding begins again. */
     else if (hopeless)
-        keel_exit(c, KEEL_EXIT_FAILED, "giving up: too many of the job's nodes are gone for a majority");
+        give_up(c, "giving up: too many of the job's nodes are gone for a majority", "");
     else if (c->stranded_ns >= c->options.replace_ns)
-        keel_exit(c, KEEL_EXIT_FAILED,
-                  "giving up: no majority of the job's nodes was in reach for the --replace-timeout of %s",
-                  keel_format_duration(waited, c->options.replace_ns));
-    else if (!could_recover(c) && c->stranded_ns >= KEEL_TICKS_TO_LOSS * c->options.tick_ns)
-        keel_exit(c, KEEL_EXIT_FAILED, "the job ends: a node is lost, and the job cannot recover");
+        give_up(c, "giving up: no majority of the job's nodes was in reach for the --replace-timeout of ",
+                keel_format_duration(waited, c->options.replace_ns));
+    else if (!could_recover(c) &&
+             (c->leader_gave_up || c->stranded_ns >= KEEL_TICKS_TO_LOSS * c->options.tick_ns))
+        give_up(c, "the job ends: a node is lost, and the job cannot recover", "");
+    else if (c->leader_gave_up)
+        give_up(c, "giving up: no majority of the job's nodes was in reach of the controller either", "");
 }
 
 void keel_watching_tick(struct keel_cluster *c)
