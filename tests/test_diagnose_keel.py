@@ -3,8 +3,10 @@
 import signal
 
 import pytest
-from diagnosing import verdict, write
+from diagnosing import diagnose, verdict, write
 from harness import KEEL_TRAIN, ROOT
+from managing import ctl
+from saving import FAULTY
 
 TRAIN = [KEEL_TRAIN, ROOT / "LICENSE", "--steps", 5]
 
@@ -54,6 +56,19 @@ def test_checkpoints_that_are_all_damaged(run, tmp_path):
         shard.write_bytes(b"")
     job = run(*flags, *TRAIN, status=1)
     assert verdict(tmp_path / "logs") == alone(job) == ("data-io", [])
+
+
+def test_a_dump_on_request_and_another_model(start, run, tmp_path):
+    flags = ["-n", 3, "--log-dir", tmp_path / "logs", "--checkpoint-dir", tmp_path / "saved"]
+    job = start(*flags, KEEL_TRAIN, ROOT / "LICENSE", "--steps", 10**9)
+    job.wait_event("running")
+    ctl(job, "dump")
+    job.finish(75)
+    assert verdict(tmp_path / "logs") == alone(job) == ("scheduler-kill", [])
+    job = run(*flags, FAULTY, 5, status=1)
+    assert job.stderr.count("to start afresh") == 1
+    assert verdict(tmp_path / "logs") == alone(job) == ("bad-config", [])
+    assert diagnose(job.folder / "kept")["summary"] == "the checkpoint does not fit this job"
 
 
 def test_a_command_that_is_refused(run):

@@ -119,7 +119,8 @@ void keel_report_fatal(struct keel_agent *agent, enum keel_fault_kind kind, cons
     if (agent->ending)
         return;
     if (kind == KEEL_FAULT_MISMATCH)
-        snprintf(verdict, sizeof verdict, "the job ends, as a retry would fail alike: %s", text);
+        snprintf(verdict, sizeof verdict, "the job ends, as a retry would fail alike: %s",
+                 strstr(text, " is refused, as ") ? "the checkpoint does not fit" : text);
     struct keel_item end = {
         .kind = KEEL_ITEM_END,
         .end = {.status = KEEL_EXIT_FAILED, .signal = kind == KEEL_FAULT_MISMATCH ? 0 : SIGKILL}};

@@ -92,7 +92,10 @@ void keel_dump_serve(struct keel_agent *agent, struct keel_caller *caller, const
         keel_desk_refuse(caller, "the job is ending already");
     } else {
         s->callers[waiting] = caller;
-        if (!agent->ending)
-            dump(agent, "was asked for a dump");
+        if (agent->ending)
+            return;
+        keel_agent_say(agent, KEEL_WARNING,
+                       "was asked for a dump; saving the last snapshot, and ending the ranks");
+        dump(agent, "was asked for a dump");
     }
 }

@@ -126,6 +126,8 @@ int keel_binding_refuse_saved(struct keel_job *job, const char *difference, stru
             "another --checkpoint-dir, or --resume never",
             origin, difference);
         keel_client_fatal(job->client, job->epoch, KEEL_FAULT_MISMATCH, NULL, 0, why.text);
+        /* The agent prints all that once. Every rank may print its own error. */
+        keel_error_set(&why, KEEL_EMISMATCH, "the checkpoint does not fit: %.900s", difference);
     }
     return keel_error_copy(err, &why);
 }
