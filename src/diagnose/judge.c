@@ -143,9 +143,9 @@ static void find_named_rank(struct keel_line *line, const char *focus)
 /* An error that its writer says it works around is a warning, whatever its level. */
 static bool is_handled(const struct keel_line *line)
 {
-    static const char *const words[] = {"etrying",      "ill retry",     "kipping",     "alling back",
-                                        "gnoring",      "ill try again", "rying again", "ill be retried",
-                                        ", continuing", "; continuing",  "on-fatal"};
+    static const char *const words[] = {
+        "etrying",     "ill retry",      "kipping",      "alling back",  "gnoring",  "ill try again",
+        "rying again", "ill be retried", ", continuing", "; continuing", "on-fatal", "ttempting to recover"};
     for (size_t i = 0; i < KEEL_COUNT_OF(words); i++)
         if (memmem(line->start, (size_t)(line->end - line->start), words[i], strlen(words[i])))
             return true;
@@ -178,6 +178,21 @@ static void keep_guess(struct keel_reader *reader, struct keel_line *line, int64
     line->fields.flags &= ~(unsigned)LINE_SEVERE;
     if (guess)
         keel_keep(reader, guess, line, focus, number);
+}
+
+/* A progress bar ends no line, so the launcher's next words may share its line. */
+static void keep_loading(struct keel_reader *reader, const struct keel_line *line, int64_t number)
+{
+    const struct keel_rules *rules = reader->logs->rules;
+    KEEL_EACH (id, reader->candidates) {
+        const struct keel_pattern *pattern = &rules->patterns.at[*id];
+        const struct keel_rule *rule = &rules->all.at[pattern->rule];
+        if (rule->role == ROLE_FACT && strcmp(rule->id, "training.loading") == 0 &&
+            keel_pattern_match(pattern, line, NULL)) {
+            keel_keep(reader, rule, line, line->start, number);
+            return;
+        }
+    }
 }
 
 const struct keel_rule *keel_interpret_line(struct keel_reader *reader, struct keel_line *line,
@@ -228,4 +243,6 @@ void keel_judge_line(struct keel_reader *reader, struct keel_line *line, int64_t
         keel_keep(reader, rule, line, focus, number);
     if (rule->role == ROLE_ERROR || rule->role == ROLE_ECHO)
         keep_guess(reader, line, number);
+    else if (rule->role == ROLE_STOP || rule->role == ROLE_EXIT)
+        keep_loading(reader, line, number);
 }

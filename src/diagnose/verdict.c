@@ -22,7 +22,7 @@ static const struct keel_clue *first_in_role(const struct keel_case *c, enum kee
     KEEL_EACH_CLUE (clue, c) {
         if (!is_live(clue, role) || (keel_is_system(clue) && role != ROLE_ENDING))
             continue;
-        int worth = role == ROLE_ENDING ? clue->rule->firm
+        int worth = role == ROLE_ENDING ? clue->rule->firm + (clue->rule->class != CLASS_SCHEDULER_KILL)
                     : role == ROLE_EXIT ? keel_rank_of(c, clue) != KEEL_NONE
                                         : (clue->rule->class != CLASS_UNKNOWN) +
                                               (clue->rule->class == CLASS_COLLECTIVE_MISMATCH);
@@ -415,7 +415,9 @@ static void weigh_loading(const struct keel_case *c, struct keel_verdict *verdic
     if (verdict->rule != keel_rules_find(c->rules, "signal.9") || (root->flags & LINE_KEEL))
         return;
     KEEL_EACH_CLUE (clue, c)
-        if ((clue->rule == loading || clue->rule == progress) && keel_stands_above(c, clue, root) &&
+        if ((clue->rule == loading || clue->rule == progress) &&
+            (keel_stands_above(c, clue, root) ||
+             (clue->source == root->source && clue->line == root->line)) &&
             (!last || clue->rule == loading || keel_stands_above(c, last, clue)))
             last = clue;
     if (last && last->rule == loading) {
