@@ -43,6 +43,12 @@ add_dependencies(test_net strict_fabric)
 
 add_library(bad_disk MODULE programs/bad_disk.c)
 
+# It goes into shells too, which have no sanitizer.
+add_library(hung_disk MODULE programs/hung_disk.c)
+target_compile_options(hung_disk PRIVATE -fno-sanitize=all)
+target_link_options(hung_disk PRIVATE -fno-sanitize=all)
+target_link_libraries(hung_disk PRIVATE ${CMAKE_DL_LIBS})
+
 # Its malloc is called before a sanitizer has set itself up.
 file(GLOB failing_sources CONFIGURE_DEPENDS programs/failing/*.c)
 add_library(failing MODULE ${failing_sources})

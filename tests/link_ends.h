@@ -167,8 +167,9 @@ static inline int set_up(void **state)
     setenv("HOME", scratch, 1);
     setenv("KEEL_TOKEN", TOKEN, 1);
     return keel_log_open(
-        &(struct keel_log_options){.dir = "logs", .level = KEEL_INFO, .mode = KEEL_LOG_ONLY_ONE}, "test",
-        &err);
+        &(struct keel_log_options){
+            .dir = "logs", .level = KEEL_INFO, .mode = KEEL_LOG_ONLY_ONE, .supervises = true},
+        "test", &err);
 }
 
 static inline int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk)

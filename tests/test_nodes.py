@@ -24,7 +24,9 @@ def wait_listening(job, node):
     status = Path(f"/proc/{job[node].process.pid}/status")
 
     def catches_signals():
-        return int(re.search(r"SigBlk:\s*(\w+)", status.read_text())[1], 16) >> (signal.SIGTERM - 1) & 1
+        """All signals are blocked for a moment when a thread is started."""
+        blocked = int(re.search(r"SigBlk:\s*(\w+)", status.read_text())[1], 16)
+        return blocked >> (signal.SIGTERM - 1) & 1 and not blocked >> (signal.SIGALRM - 1) & 1
 
     job.wait_for(catches_signals, "an agent that catches signals")
 

@@ -55,8 +55,12 @@ static int check_usage(struct keel_agent *agent, char **words, struct keel_error
     if (rc != KEEL_OK || (rc = keel_log_dir_open(config->log.dir, &top, err)) != KEEL_OK)
         return rc;
     keel_close(&top);
-    if ((rc = keel_log_open(&config->log, "agent", err)) != KEEL_OK ||
-        (rc = keel_events_open(agent->job_id, config->events, &agent->events, err)) != KEEL_OK)
+    struct keel_log_options log = config->log;
+    log.supervises = true;
+    log.timeout_ns = config->node_timeout_ns;
+    if ((rc = keel_log_open(&log, "agent", err)) != KEEL_OK ||
+        (rc = keel_events_open(agent->job_id, config->events, log.timeout_ns, &agent->events, err)) !=
+            KEEL_OK)
         return rc;
     return config->nnodes == 1 ? keel_agent_open_job_dir(agent, err) : KEEL_OK;
 }
@@ -240,13 +244,26 @@ static void tear_down(struct keel_agent *agent)
     keel_close(&agent->job_dir);
     keel_store_destroy(agent->store);
     keel_cluster_destroy(agent->cluster);
-    keel_events_close(agent->events);
     keel_command_free(&agent->command);
     free(agent->job_dir_path);
-    keel_log_close();
-    /* Nothing is left to clean up, so a signal may end the wait for a slow reader. */
+    free(agent->file_numbers.next);
+}
+
+/* Returns false if the log directory has stalled. */
+static bool write_what_is_left(struct keel_agent *agent)
+{
+    const struct keel_config *config = agent->config;
+    size_t lost[KEEL_EVENTS_FILES] = {0};
+    /* Nothing is left to clean up, so a signal may end the wait for a slow disk or reader. */
     keel_signals_release(agent->exit_status);
-    keel_output_stop(agent->output, agent->config->shutdown_timeout_ns);
+    keel_events_close(agent->events, config->shutdown_timeout_ns, lost);
+    for (int i = 0; i < KEEL_EVENTS_FILES; i++)
+        if (lost[i] > 0)
+            keel_agent_say(agent, KEEL_WARNING, "%s has stalled; events missing from it: %zu",
+                           i == KEEL_EVENTS_OF_USER ? config->events : "the log directory", lost[i]);
+    keel_log_close();
+    keel_output_stop(agent->output, config->shutdown_timeout_ns);
+    return lost[KEEL_EVENTS_OF_LOG_DIR] == 0;
 }
 
 static struct keel_agent blank_agent(struct keel_config *config)
@@ -270,7 +287,7 @@ static int live(struct keel_agent *agent, char **command, char **failed_logs)
     if (usable && set_up(agent, &err) != KEEL_OK)
         agent->exit_status = KEEL_EXIT_FAILED;
     else if (!usable || (config->nnodes > 1 && keel_peers_open(agent, &err) != KEEL_OK))
-        agent->exit_status = keel_is_shortage(errno) ? KEEL_EXIT_FAILED : KEEL_EXIT_USAGE;
+        agent->exit_status = keel_is_shortage(errno) || errno == EAGAIN ? KEEL_EXIT_FAILED : KEEL_EXIT_USAGE;
     unsetenv(KEEL_TOKEN_VARIABLE);
     if (agent->exit_status)
         keel_agent_give_up(agent, "%s", err.text);
@@ -287,6 +304,10 @@ static int live(struct keel_agent *agent, char **command, char **failed_logs)
     *failed_logs =
         agent->culprit >= 0 && agent->exit_status && agent->job_dir_path ? strdup(agent->job_dir_path) : NULL;
     tear_down(agent);
+    if (!write_what_is_left(agent)) {
+        free(*failed_logs);
+        *failed_logs = NULL;
+    }
     return agent->exit_status;
 }
 

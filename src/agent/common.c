@@ -120,7 +120,10 @@ int keel_agent_open_job_dir(struct keel_agent *agent, struct keel_error *err)
         return keel_fail_nomem(err);
     }
     int rc = keel_log_dir_open(agent->job_dir_path, &agent->job_dir, err);
-    return rc == KEEL_OK ? keel_events_keep_in(agent->events, agent->job_dir, err) : rc;
+    if (rc != KEEL_OK)
+        return rc;
+    keel_file_numbers_read(&agent->file_numbers, agent->job_dir_path);
+    return keel_events_keep_in(agent->events, agent->job_dir_path, err);
 }
 
 void keel_timer_set(struct event *timer, int64_t from_now_ns)

@@ -1,4 +1,4 @@
-/* The job's events, as JSON lines. Once open, a failure to write never stops the job. */
+/* The job's events, as JSON lines. Once open, no disk stops the job, whether it fails or hangs. */
 #pragma once
 
 #include <jansson.h>
@@ -10,12 +10,16 @@
 struct keel_events;
 
 /* Add to `path`, unless that is empty. job_id must outlive the events, and may change. */
-int keel_events_open(const char *job_id, const char *path, struct keel_events **events,
-                     struct keel_error *err);
+int keel_events_open(const char *job_id, const char *path, int64_t node_timeout_ns,
+                     struct keel_events **events, struct keel_error *err);
 
 /* From now on, also write to events.jsonl in this folder. */
-int keel_events_keep_in(struct keel_events *events, int job_dir, struct keel_error *err);
-void keel_events_close(struct keel_events *events);
+int keel_events_keep_in(struct keel_events *events, const char *folder, struct keel_error *err);
+
+enum keel_events_file { KEEL_EVENTS_OF_LOG_DIR, KEEL_EVENTS_OF_USER, KEEL_EVENTS_FILES };
+
+/* Waits until a disk has hung for `patience_ns`, and tells how many events that has cost each file. */
+void keel_events_close(struct keel_events *events, int64_t patience_ns, size_t lost[KEEL_EVENTS_FILES]);
 
 /* Takes over `fields`, an object, or NULL if making it failed. */
 void keel_events_write(struct keel_events *events, const char *name, json_t *fields);

@@ -14,6 +14,7 @@
 #include "agent/manager.h"
 #include "agent/memory.h"
 #include "agent/output.h"
+#include "agent/rank_files.h"
 #include "agent/saving.h"
 #include "agent/store.h"
 #include "agent/stragglers.h"
@@ -34,7 +35,6 @@ struct keel_pipes {
 };
 
 #define KEEL_VARIABLES_SIZE 8192
-#define KEEL_RANK_LOG "rank-%d.%d.log" /* a world rank, and how many processes it had before */
 
 /* The status of a process that its launcher reaped before that could be read. */
 #define KEEL_UNKNOWN_SIGNAL 126
@@ -134,6 +134,7 @@ struct keel_agent {
     char job_id[48], host[HOST_NAME_MAX + 1], socket_name[64];
     char *job_dir_path;
     int job_dir;
+    struct keel_file_numbers file_numbers;
     struct rlimit file_limit; /* the user's, which the ranks get */
 
     struct event_base *base;

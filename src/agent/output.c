@@ -1,8 +1,8 @@
 #include "agent/output.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "agent/console.h"
+#include "agent/rank_files.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/memfd.h"
@@ -31,6 +32,7 @@ struct source {
 
 struct remark {
     struct remark *next;
+    int rank;         /* whose file it makes, or -1 */
     const char *path; /* behind the text; "" for standard error */
     char text[];
 };
@@ -45,6 +47,7 @@ struct keel_output {
     pthread_t thread;
     int epoll, wake;
     struct keel_console *out, *err; /* the same if they lead to one place, so that lines do not mix */
+    struct keel_scribe *files;
     bool told_of_loss;
     pthread_mutex_t lock; /* over everything below */
     pthread_cond_t changed;
@@ -54,15 +57,6 @@ struct keel_output {
     bool stopping;
     struct tail tails[];
 };
-
-/* What cannot be written is dropped: a full disk must not stop the job. */
-static void write_file(int fd, const char *data, size_t size)
-{
-    for (ssize_t written; fd >= 0 && size > 0 && (written = TEMP_FAILURE_RETRY(write(fd, data, size))) > 0;) {
-        data += written;
-        size -= (size_t)written;
-    }
-}
 
 static void tell_of_loss(struct keel_output *output)
 {
@@ -101,7 +95,8 @@ static void emit(struct keel_output *output, struct source *source, size_t size)
 {
     if (source->stream.rank >= 0)
         remember(output, &source->stream, source->pending, size);
-    write_file(source->stream.file, source->pending, size);
+    if (source->stream.path)
+        keel_rank_files_add(output->files, source->stream.rank, source->stream.path, source->pending, size);
     write_console(output, &source->stream, source->pending, size);
     source->size -= size;
     memmove(source->pending, source->pending + size, source->size);
@@ -139,7 +134,7 @@ static void remove_source(struct keel_output *output, struct source *source)
     pthread_mutex_unlock(&output->lock);
     epoll_ctl(output->epoll, EPOLL_CTL_DEL, source->stream.pipe, NULL);
     keel_close(&source->stream.pipe);
-    keel_close(&source->stream.file);
+    free(source->stream.path);
     free(source->pending);
     free(source);
 }
@@ -176,13 +171,10 @@ static void pump_backlog(struct keel_output *output, struct source *source)
 
 static void write_remark(struct keel_output *output, const struct remark *remark)
 {
-    if (!*remark->path) {
+    if (*remark->path)
+        keel_rank_files_add(output->files, remark->rank, remark->path, remark->text, strlen(remark->text));
+    else
         keel_console_insist(output->err, remark->text);
-        return;
-    }
-    int file = open(remark->path, O_WRONLY | O_APPEND | O_CLOEXEC | O_NOFOLLOW);
-    write_file(file, remark->text, strlen(remark->text));
-    keel_close(&file);
 }
 
 /* Serve what the main thread has asked for. Returns false when it is time to stop. */
@@ -237,8 +229,19 @@ static bool open_consoles(struct keel_output *output)
            (output->out = same ? output->err : keel_console_open(STDOUT_FILENO));
 }
 
+static void close_files(struct keel_output *output, int64_t patience_ns)
+{
+    char text[120];
+    size_t lost = keel_scribe_stop(output->files, patience_ns);
+    snprintf(text, sizeof text,
+             "keel: the log directory has stalled; lines missing from the ranks' files: %zu\n", lost);
+    if (lost > 0)
+        keel_console_insist(output->err, text);
+}
+
 static void destroy(struct keel_output *output, int64_t patience_ns)
 {
+    close_files(output, patience_ns);
     if (output->out != output->err && !keel_console_close(output->out, patience_ns))
         tell_of_loss(output);
     keel_console_close(output->err, patience_ns);
@@ -257,6 +260,7 @@ int keel_output_start(int ranks, struct keel_output **output_out, struct keel_er
     output->epoll = epoll_create1(EPOLL_CLOEXEC);
     output->wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (output->epoll < 0 || output->wake < 0 || !open_consoles(output) ||
+        !(output->files = keel_rank_files_start(ranks)) ||
         epoll_ctl(output->epoll, EPOLL_CTL_ADD, output->wake, &(struct epoll_event){.events = EPOLLIN}) < 0 ||
         !keel_thread_start(&output->thread, run, output)) {
         keel_error_set(err, KEEL_ESYS, "cannot set up the ranks' output: %s", strerror(errno));
@@ -279,11 +283,30 @@ void keel_output_stop(struct keel_output *output, int64_t patience_ns)
     destroy(output, patience_ns);
 }
 
+static void add_remark(struct keel_output *output, int rank, const char *path, const char *text)
+{
+    size_t size = strlen(text) + 1, path_size = strlen(path) + 1;
+    struct remark *remark = malloc(sizeof *remark + size + path_size);
+    if (!remark)
+        return;
+    remark->next = NULL;
+    remark->rank = rank;
+    memcpy(remark->text, text, size);
+    remark->path = memcpy(remark->text + size, path, path_size);
+    pthread_mutex_lock(&output->lock);
+    *(output->remarks ? output->last_remark : &output->remarks) = remark;
+    output->last_remark = &remark->next;
+    pthread_mutex_unlock(&output->lock);
+    eventfd_write(output->wake, 1);
+}
+
 int keel_output_add(struct keel_output *output, struct keel_stream stream, struct keel_error *err)
 {
     struct source *source = malloc(sizeof *source);
     char *pending = malloc(READ_SIZE);
     struct epoll_event readable = {.events = EPOLLIN, .data.ptr = source};
+    if (stream.path)
+        add_remark(output, stream.rank, stream.path, "");
     if (source && pending) {
         pthread_mutex_lock(&output->lock);
         *source = (struct source){output->sources, stream, pending, 0, READ_SIZE};
@@ -295,7 +318,7 @@ int keel_output_add(struct keel_output *output, struct keel_stream stream, struc
             return KEEL_OK;
     }
     keel_close(&stream.pipe);
-    keel_close(&stream.file);
+    free(stream.path);
     free(pending);
     free(source);
     return keel_fail(err, KEEL_ESYS, "cannot follow a process's output: %s", strerror(errno));
@@ -303,23 +326,12 @@ int keel_output_add(struct keel_output *output, struct keel_stream stream, struc
 
 void keel_output_say(struct keel_output *output, const char *text)
 {
-    keel_output_append(output, "", text);
+    add_remark(output, -1, "", text);
 }
 
 void keel_output_append(struct keel_output *output, const char *path, const char *text)
 {
-    size_t size = strlen(text) + 1, path_size = strlen(path) + 1;
-    struct remark *remark = malloc(sizeof *remark + size + path_size);
-    if (!remark)
-        return;
-    remark->next = NULL;
-    memcpy(remark->text, text, size);
-    remark->path = memcpy(remark->text + size, path, path_size);
-    pthread_mutex_lock(&output->lock);
-    *(output->remarks ? output->last_remark : &output->remarks) = remark;
-    output->last_remark = &remark->next;
-    pthread_mutex_unlock(&output->lock);
-    eventfd_write(output->wake, 1);
+    add_remark(output, -1, path, text);
 }
 
 /* With the lock held. Returns false at the deadline. */

@@ -1,7 +1,7 @@
 /* Passes the ranks' output on in whole lines, and keeps it in files.
  *
- * Other threads do all the writing, the agent's messages included, so that a stalled terminal
- * never holds up a recovery. A stalled disk holds up the ranks once their pipes are full. */
+ * Other threads do all the writing, the agent's messages included, so that neither a stalled terminal
+ * nor a stalled disk holds up the job. */
 #pragma once
 
 #include <keel/keel.h>
@@ -13,7 +13,7 @@ struct keel_output;
 struct keel_stream {
     int pipe;        /* to read from */
     int console;     /* STDOUT_FILENO, STDERR_FILENO or -1 */
-    int file;        /* to write to as well, or -1 */
+    char *path;      /* of a rank's file to write to as well, allocated; or NULL */
     int rank;        /* or -1 */
     int process;     /* its id: a rank's tail is that of its newest process */
     char prefix[80]; /* before each line on the console */
@@ -21,10 +21,10 @@ struct keel_stream {
 
 int keel_output_start(int ranks, struct keel_output **output, struct keel_error *err);
 
-/* Write what is left, unless its reader takes nothing for `patience_ns`, and free everything. */
+/* Write what is left, unless its reader or the disk takes nothing for `patience_ns`, and free everything. */
 void keel_output_stop(struct keel_output *output, int64_t patience_ns);
 
-/* Takes over the stream's pipe and file, also if it fails. */
+/* Takes over the stream's pipe and path, also if it fails. */
 int keel_output_add(struct keel_output *output, struct keel_stream stream, struct keel_error *err);
 
 /* Write text to standard error, after whatever the ranks have written so far. */

@@ -4,7 +4,6 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "base/error.h"
 
@@ -41,11 +40,10 @@ int keel_ranks_add_process(struct keel_agent *agent, int rank, struct keel_error
     process->id = ++agent->last_process_id;
     process->rank = rank;
     process->pipes = KEEL_NO_PIPES;
-    /* An agent that was started again finds the files of the last one. */
-    do
-        snprintf(log_name, sizeof log_name, KEEL_RANK_LOG, agent->board->first_rank + rank,
-                 agent->ranks[rank].starts++);
-    while (faccessat(agent->job_dir, log_name, F_OK, 0) == 0);
+    int world_rank = agent->board->first_rank + rank,
+        number = keel_file_numbers_take(&agent->file_numbers, world_rank);
+    agent->ranks[rank].starts = number + 1;
+    snprintf(log_name, sizeof log_name, KEEL_RANK_LOG, world_rank, number);
     int rc = agent->adoption ? KEEL_OK
                              : keel_spawn_pipes(agent, rank, process->id, log_name, &process->pipes, err);
     if (rc != KEEL_OK) {

@@ -11,6 +11,7 @@
 #include "kernels/kernels.h"
 
 #define TIME_TO_FINISH_S 2
+#define MOST_UNWRITTEN 64 /* They pile up while the disk hangs. */
 #define USUAL_LONG_WAIT (10 * KEEL_SECOND)
 
 /* All that the writing thread needs. */
@@ -221,9 +222,13 @@ static bool start_capture(struct keel_agent *agent, const json_t *fault)
 {
     size_t size = sizeof(struct keel_capture) + (size_t)agent->size * sizeof(struct captured_rank);
     int64_t patience_ns = agent->config->suspect_after_ns;
+    int unwritten = 0;
     collect(agent, (struct timespec){0});
-    struct keel_capture *capture =
-        agent->board && agent->job_dir >= 0 ? aligned_alloc(alignof(struct keel_capture), size) : NULL;
+    for (const struct keel_capture *other = agent->captures; other; other = other->next)
+        unwritten++;
+    struct keel_capture *capture = agent->board && agent->job_dir >= 0 && unwritten < MOST_UNWRITTEN
+                                       ? aligned_alloc(alignof(struct keel_capture), size)
+                                       : NULL;
     if (!capture)
         return false;
     *capture = (struct keel_capture){.next = agent->captures,

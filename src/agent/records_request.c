@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "agent/desk.h"
 #include "agent/internal.h"
@@ -47,9 +48,11 @@ static void take_answer(struct keel_agent *agent, const struct keel_packet *answ
 
 static void give_answer(struct keel_agent *agent, const struct keel_packet *request, const char *file)
 {
-    char path[2 * PATH_MAX], folder[PATH_MAX];
+    char path[2 * PATH_MAX], link[32], folder[PATH_MAX] = "";
     struct keel_packet answer = {.type = KEEL_PACKET_RECORDED, .number = request->number};
-    if (file && realpath(agent->job_dir_path, folder))
+    /* Unlike realpath, this does not ask the disk. */
+    snprintf(link, sizeof link, "/proc/self/fd/%d", agent->job_dir);
+    if (file && readlink(link, folder, sizeof folder - 1) > 0)
         answer.blob = keel_blob_of(path, (size_t)snprintf(path, sizeof path, "%s/%s", folder, file) + 1);
     if (request->node == agent->config->node_rank)
         take_answer(agent, &answer);

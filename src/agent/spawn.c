@@ -27,7 +27,7 @@ static int make_pipe(int ends[2], struct keel_error *err)
 static struct keel_stream describe_stream(const struct keel_agent *agent, int rank, int id, int console)
 {
     const struct keel_config *config = agent->config;
-    struct keel_stream stream = {.console = console, .file = -1, .rank = rank, .process = id};
+    struct keel_stream stream = {.console = console, .rank = rank, .process = id};
     if (rank < 0)
         return stream;
     int mask = console == STDOUT_FILENO ? KEEL_STDOUT : KEEL_STDERR;
@@ -49,9 +49,10 @@ static int follow(struct keel_agent *agent, struct keel_stream stream, const cha
     fcntl(ends[0], F_SETFL, O_NONBLOCK);
     stream.pipe = ends[0];
     *child_fd = ends[1];
-    if (log_name &&
-        (stream.file = openat(agent->job_dir, log_name, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0640)) < 0)
+    if (log_name && asprintf(&stream.path, "%s/%s", agent->job_dir_path, log_name) < 0) {
+        stream.path = NULL;
         keel_log(KEEL_WARNING, "cannot keep output in %s: %s", log_name, strerror(errno));
+    }
     return keel_output_add(agent->output, stream, err);
 }
 

@@ -1,6 +1,7 @@
 #include "base/log.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <poll.h>
 #include <pthread.h>
@@ -8,13 +9,17 @@
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
 
+#include "base/error.h"
 #include "base/log_file.h"
+#include "base/memfd.h"
+#include "base/scribe.h"
 #include "base/text.h"
 
 enum {
@@ -22,18 +27,34 @@ enum {
     CLOSED = KEEL_ERROR + 1,
 };
 
-struct sink {
-    bool to_stdout;
-    struct keel_log_file file;
+struct author {
     char host[HOST_NAME_MAX + 1];
     char who[64];
-    unsigned long lost_lines;
+};
+
+/* Only the scribe writes to it. */
+struct sink {
+    struct author author;
+    struct keel_log_options options; /* its `dir` may be gone */
+    bool has_file;
+    struct keel_log_file file;
+    int reserve;               /* a descriptor that leaves room for the file's, or -1 */
+    struct keel_error refusal; /* without a file: why, and the errno value */
+    int cause;
+    long lost_lines;
     bool mid_line; /* the last write was cut short */
+};
+
+struct log {
+    struct author author;
+    struct keel_scribe *scribe;
+    int64_t patience_ns;
+    long dropped_lines; /* that the sink has not been told of */
 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static atomic_int threshold = CLOSED; /* changed only under the mutex */
-static struct sink sink;
+static struct log current;
 
 static void lock(void)
 {
@@ -51,36 +72,90 @@ static void hold_mutex_across_forks(void)
     pthread_atfork(lock, unlock, unlock);
 }
 
-static void replace_sink(const struct sink *next, int level)
+/* A process cannot end while it has a file open on a mount that hangs, so a rank has none between lines. */
+static void put_file_down(struct sink *sink)
+{
+    if (!sink->has_file || sink->options.supervises)
+        return;
+    keel_close(&sink->file.fd);
+    sink->reserve = fcntl(sink->file.dir_fd, F_DUPFD_CLOEXEC, 0);
+}
+
+/* Ahead of the line, since only a file that is open already is rotated. */
+static void pick_file_up(struct sink *sink)
+{
+    keel_close(&sink->reserve);
+    if (sink->has_file && sink->file.fd < 0)
+        keel_log_file_current(&sink->file);
+}
+
+static void open_file(void *state, const struct keel_task *task)
+{
+    struct sink *sink = state;
+    const struct keel_log_options *options = &sink->options;
+    pid_t owner = options->mode == KEEL_LOG_AUTO ? options->agent : 0;
+    sink->has_file = keel_log_file_open(&sink->file, task->name, options->mode != KEEL_LOG_ONLY_ONE, owner,
+                                        &sink->refusal) == KEEL_OK;
+    sink->cause = errno;
+    put_file_down(sink);
+}
+
+static void close_file(void *state)
+{
+    struct sink *sink = state;
+    keel_close(&sink->reserve);
+    if (sink->has_file)
+        keel_log_file_close(&sink->file);
+}
+
+static int await_file(const struct log *log, const struct sink *sink, const char *dir, struct keel_error *err)
+{
+    if (!keel_scribe_hand(log->scribe, (struct keel_task){.work = open_file, .name = dir},
+                          err ? KEEL_NEVER : log->patience_ns))
+        return keel_fail_nomem(err);
+    if (!err || sink->has_file)
+        return KEEL_OK;
+    errno = sink->cause;
+    return keel_error_copy(err, &sink->refusal);
+}
+
+static void replace_log(const struct log *next, int level)
 {
     lock();
-    if (threshold != CLOSED && !sink.to_stdout)
-        keel_log_file_close(&sink.file);
-    sink = *next;
+    struct keel_scribe *last = current.scribe;
+    current = *next;
     threshold = level;
     unlock();
+    keel_scribe_stop(last, 0);
 }
 
 int keel_log_open(const struct keel_log_options *options, const char *who, struct keel_error *err)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, hold_mutex_across_forks);
-    struct sink next = {.to_stdout = options->to_stdout};
-    if (!next.to_stdout) {
-        pid_t owner = options->mode == KEEL_LOG_AUTO ? options->agent : 0;
-        int rc = keel_log_file_open(&next.file, options->dir, options->mode != KEEL_LOG_ONLY_ONE, owner, err);
-        if (rc != KEEL_OK)
-            return rc;
+    struct log next = {.patience_ns = keel_scribe_patience(options->timeout_ns)};
+    gethostname(next.author.host, sizeof next.author.host - 1);
+    snprintf(next.author.who, sizeof next.author.who, "%s", who);
+    struct sink *sink = malloc(sizeof *sink);
+    if (!sink)
+        return keel_fail_nomem(err);
+    *sink = (struct sink){.author = next.author, .options = *options, .reserve = -1};
+    if (!(next.scribe = keel_scribe_start(sink, close_file, options->supervises && !options->to_stdout))) {
+        free(sink);
+        return keel_fail(err, KEEL_ESYS, "cannot start the log: %s", strerror(errno));
     }
-    gethostname(next.host, sizeof next.host - 1);
-    snprintf(next.who, sizeof next.who, "%s", who);
-    replace_sink(&next, options->level);
-    return KEEL_OK;
+    int rc = options->to_stdout ? KEEL_OK : await_file(&next, sink, options->dir, err), cause = errno;
+    if (rc == KEEL_OK)
+        replace_log(&next, options->level);
+    else
+        keel_scribe_stop(next.scribe, 0);
+    errno = cause;
+    return rc;
 }
 
 void keel_log_close(void)
 {
-    replace_sink(&(struct sink){0}, CLOSED);
+    replace_log(&(struct log){0}, CLOSED);
 }
 
 /* Write unless that means waiting for a reader. O_NONBLOCK would change the stream for all who share it. */
@@ -98,15 +173,15 @@ static ssize_t write_to_stdout(char *text, size_t length)
 }
 
 /* A closed pipe and the limit on file size each raise a signal that would kill the process. */
-static ssize_t write_without_signals(char *text, size_t length)
+static ssize_t write_without_signals(struct sink *sink, char *text, size_t length)
 {
     sigset_t deadly, before;
     sigemptyset(&deadly);
     sigaddset(&deadly, SIGPIPE);
     sigaddset(&deadly, SIGXFSZ);
     pthread_sigmask(SIG_BLOCK, &deadly, &before);
-    ssize_t written = sink.to_stdout ? write_to_stdout(text, length)
-                                     : write(keel_log_file_current(&sink.file), text, length);
+    ssize_t written = sink->has_file ? write(keel_log_file_current(&sink->file), text, length)
+                                     : write_to_stdout(text, length);
     if (written < (ssize_t)length && (errno == EPIPE || errno == EFBIG))
         sigtimedwait(&deadly, NULL, &(struct timespec){0});
     pthread_sigmask(SIG_SETMASK, &before, NULL);
@@ -123,33 +198,57 @@ static void append_time(char line[LINE_SIZE])
     keel_append(line, LINE_SIZE, "%s.%06ldZ", seconds, now.tv_nsec / 1000);
 }
 
-static bool write_line(enum keel_log_level level, const char *message)
+/* Returns the length, with the newline. */
+static size_t format_line(char line[LINE_SIZE], const struct author *author, enum keel_log_level level,
+                          const char *message)
 {
     static const char *const level_names[] = {"DEBUG", "INFO", "WARNING", "ERROR"};
-    char line[LINE_SIZE] = {sink.mid_line ? '\n' : '\0'};
+    *line = '\0';
     append_time(line);
-    keel_append(line, sizeof line, " %s %s:%d %s: %s", level_names[level], sink.host, (int)getpid(), sink.who,
-                message);
+    keel_append(line, LINE_SIZE, " %s %s:%d %s: %s", level_names[level], author->host, (int)getpid(),
+                author->who, message);
     size_t length = strlen(line);
-    if (length == sizeof line - 1)
+    if (length == LINE_SIZE - 1)
         memset(line + length - 3, '.', 3);
-    line[length++] = '\n';
-    ssize_t written = write_without_signals(line, length);
+    line[length] = '\n';
+    return length + 1;
+}
+
+static bool write_line(struct sink *sink, const char *line, size_t length)
+{
+    char text[1 + LINE_SIZE] = "\n";
+    memcpy(text + sink->mid_line, line, length);
+    length += sink->mid_line;
+    ssize_t written = write_without_signals(sink, text, length);
     if (written > 0)
-        sink.mid_line = line[written - 1] != '\n';
+        sink->mid_line = text[written - 1] != '\n';
     return written == (ssize_t)length;
 }
 
-static void write_message(enum keel_log_level level, const char *message)
+/* The task's number tells how many lines were dropped before it. */
+static void write_message(void *state, const struct keel_task *task)
 {
-    if (sink.lost_lines > 0) {
-        char notice[80];
-        snprintf(notice, sizeof notice, "lines that could not be written: %lu", sink.lost_lines);
-        if (write_line(KEEL_WARNING, notice))
-            sink.lost_lines = 0;
+    struct sink *sink = state;
+    if (!sink->has_file && !sink->options.to_stdout)
+        return;
+    pick_file_up(sink);
+    if ((sink->lost_lines += task->number) > 0) {
+        char notice[80], line[LINE_SIZE];
+        snprintf(notice, sizeof notice, "lines that could not be written: %ld", sink->lost_lines);
+        if (write_line(sink, line, format_line(line, &sink->author, KEEL_WARNING, notice)))
+            sink->lost_lines = 0;
     }
-    if (sink.lost_lines > 0 || !write_line(level, message))
-        sink.lost_lines++;
+    if (sink->lost_lines > 0 || !write_line(sink, task->text, task->size))
+        sink->lost_lines++;
+    put_file_down(sink);
+}
+
+static void hand_over(enum keel_log_level level, const char *message)
+{
+    char line[LINE_SIZE];
+    size_t length = format_line(line, &current.author, level, message);
+    struct keel_task task = {write_message, current.dropped_lines, NULL, line, length};
+    current.dropped_lines = keel_scribe_hand(current.scribe, task, current.patience_ns) ? 0 : task.number + 1;
 }
 
 void keel_log(enum keel_log_level level, const char *format, ...)
@@ -166,7 +265,7 @@ void keel_log(enum keel_log_level level, const char *format, ...)
         *line_end = ' ';
     lock();
     if (threshold != CLOSED)
-        write_message(level, message);
+        hand_over(level, message);
     unlock();
     errno = saved;
 }

@@ -119,6 +119,7 @@ static int open_log(struct keel_job *job, struct keel_error *err)
         return KEEL_OK;
     snprintf(who, sizeof who, "rank %d", job->rank);
     job->config.log.agent = job->board->agent;
+    job->config.log.timeout_ns = job->config.stuck_after_ns;
     int rc = keel_log_open(&job->config.log, who, job->client ? NULL : err);
     job->logging = rc == KEEL_OK;
     return job->client ? KEEL_OK : rc;

@@ -44,6 +44,6 @@ fuzz_target(link LIBRARIES keel_link keel_control)
 fuzz_target(agent LIBRARIES keel_agent
             WRAP event_base_loop fsync kill pthread_create setenv socket usleep keel_helper_start
                  keel_memory_destroy keel_output_append keel_output_await_ends keel_output_catch_up
-                 keel_output_start keel_output_tail keel_random_id keel_signals_catch keel_signals_release
-                 keel_socket_accept keel_socket_listen keel_spawn keel_spawn_pipes keel_stream_listen
-                 keel_ucx_open)
+                 keel_output_start keel_output_tail keel_random_id keel_scribe_start keel_signals_catch
+                 keel_signals_release keel_socket_accept keel_socket_listen keel_spawn keel_spawn_pipes
+                 keel_stream_listen keel_ucx_open)

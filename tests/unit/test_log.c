@@ -380,6 +380,26 @@ static void lines_lost_for_lack_of_room_are_counted(void **state)
     assert_contains(text, "number 4\n");
 }
 
+static void use_up_descriptors(int unused)
+{
+    (void)unused;
+    REQUIRE(setrlimit(RLIMIT_NOFILE, &(struct rlimit){64, 64}) == 0);
+    REQUIRE(open_log("logs", KEEL_LOG_ONLY_ONE) == KEEL_OK);
+    for (int number = 1; number <= 2; number++) {
+        while (dup(STDERR_FILENO) >= 0)
+            continue;
+        log_number(number);
+    }
+}
+
+static void a_process_that_is_out_of_descriptors_still_logs(void **state)
+{
+    (void)state;
+    assert_succeeds(start_child(use_up_descriptors, 0));
+    assert_contains(head_of(SHARED_LOG), "number 1\n");
+    assert_contains(head_of(SHARED_LOG), "number 2\n");
+}
+
 #define IN_SCRATCH(test) cmocka_unit_test_setup_teardown(test, enter_scratch, leave_scratch)
 
 int main(void)
@@ -396,6 +416,7 @@ int main(void)
         IN_SCRATCH(an_unwritable_folder_is_named),
         IN_SCRATCH(printing_makes_no_file),
         IN_SCRATCH(a_full_or_closed_pipe_does_no_harm),
+        IN_SCRATCH(a_process_that_is_out_of_descriptors_still_logs),
         IN_SCRATCH(lines_lost_for_lack_of_room_are_counted),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -26,6 +26,7 @@ static struct {
     struct keel_agent *agent;
     int death_pipe[2], doors[DOORS];
     pid_t processes;
+    bool refuses_threads;
     _Atomic uint64_t draws;
 } machine;
 
@@ -89,6 +90,7 @@ WRAP(keel_output_catch_up);
 WRAP(keel_output_start);
 WRAP(keel_output_tail);
 WRAP(keel_random_id);
+WRAP(keel_scribe_start);
 WRAP(keel_signals_catch);
 WRAP(keel_signals_release);
 WRAP(keel_socket_accept);
@@ -245,10 +247,22 @@ void __wrap_keel_output_tail(struct keel_output *output, int rank, int process, 
     *text = '\0';
 }
 
+/* Its thread would never be done. Without one, the agent writes its files itself. */
+struct keel_scribe *__wrap_keel_scribe_start(void *state, void (*clear)(void *state), bool apart)
+{
+    (void)apart;
+    machine.refuses_threads = true;
+    struct keel_scribe *scribe = __real_keel_scribe_start(state, clear, false);
+    machine.refuses_threads = false;
+    return scribe;
+}
+
 int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *),
                           void *context)
 {
     struct work work = {.run = run, .context = context};
+    if (machine.refuses_threads)
+        return EAGAIN;
     sem_init(&work.done, 0, 0);
     CHECK(__real_pthread_create(thread, attributes, do_work, &work) == 0);
     CHECK(TEMP_FAILURE_RETRY(sem_wait(&work.done)) == 0);
