@@ -10,18 +10,8 @@ SCRIPT, RANKS = SCRIPTS / "habits.py", 3
 FLAGS = "-n", RANKS, "--max-restarts", 1000
 CASES = [
     *("gradient", "contained", "attributes", "assigned", "retyped", "grown", "late", "swapped", "wrapped"),
-    *(
-        "sparse",
-        "counted",
-        "hooked",
-        "tabled",
-        "viewed",
-        "warming",
-        "referring",
-        "forgotten",
-        "drawn",
-        "passes",
-    ),
+    *("sparse", "counted", "hooked", "tabled", "viewed", "warming", "referring", "forgotten", "drawn"),
+    *("helped", "filled", "belated", "wound", "passes"),
 ]
 
 
@@ -50,3 +40,11 @@ def test_what_cannot_go_back_is_named(run):
     assert [event["exact"] for event in job.events("recovered")] == [False]
     assert "rank 0 has unprotected state: a DataLoader's iterator, kept from step to step" in job.stderr
     assert "rank 1 has unprotected state: the optimizer steps.1:opt cannot go back" in job.stderr
+
+
+def test_what_lies_in_the_variables_comes_to_no_harm(run, tmp_path):
+    saved, script = tmp_path / "saved", SCRIPTS / "bystanders.py"
+    job = run("-n", RANKS, "--checkpoint-dir", saved, "--checkpoint-every", 3, script, 4, "1:loop:0")
+    assert [event["exact"] for event in job.events("recovered")] == [True]
+    assert sum(file.stat().st_size for file in saved.rglob("*")) < 4 << 20, "a frozen tensor was saved"
+    run("-n", 2, "--max-restarts", 0, "--resume", saved, script, 5)

@@ -289,6 +289,96 @@ class Viewed(nn.Linear):
         return super().forward(inputs + self.row)
 
 
+class Lookup:
+    table = None
+
+
+class Helped(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 1)
+        self.is_ready, self.helper = False, Lookup()
+
+    def forward(self, inputs):
+        if not self.is_ready:
+            self.is_ready, self.helper.table = True, torch.arange(3.0)
+        return super().forward(inputs + self.helper.table)
+
+
+class Filled(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 1)
+        self.is_ready, self.table = False, torch.zeros(1 << 19)
+
+    def forward(self, inputs):
+        if not self.is_ready:
+            self.is_ready = True
+            self.table.fill_(1)
+        return super().forward(inputs + self.table[:3])
+
+
+class Late(nn.Linear):
+    """Gains a hook in the step that is cut short, when its count has been saved already."""
+
+    calls, is_hooked = 0, False
+
+    def forward(self, inputs):
+        self.calls += 1
+        if index >= names.index("belated") + 1 and not self.is_hooked:
+            self.is_hooked = True
+            self.register_forward_hook(lambda module, inputs, output: 2 * output)
+        return super().forward(inputs)
+
+
+def helped():
+    return buffers(Helped)
+
+
+def filled():
+    return buffers(Filled)
+
+
+def belated():
+    model = Late(3, 1)
+    model.register_forward_hook(lambda *_: None)  # Else the call that adds a hook would not run it.
+
+    def step():
+        output = model(torch.ones(3))
+        point()
+        return output
+
+    return [model], step
+
+
+class Stream:
+    """Its state is a position, up to which it draws."""
+
+    def __init__(self):
+        self.generator, self.drawn, self.position = random.Random(1), [], 0
+
+    def take(self):
+        self.position += 1
+        self.drawn += [self.generator.random() for _ in range(len(self.drawn), self.position)]
+        return self.drawn[self.position - 1]
+
+    def state_dict(self):
+        return self.position
+
+    def load_state_dict(self, position):
+        self.position = position
+
+
+def wound():
+    stream = Stream()
+    extra = keel.torch.State(streams=[Stream()])
+
+    def step():
+        numbers = torch.tensor([stream.take(), extra.streams[0].take()])
+        point()
+        return numbers
+
+    return [stream, extra], step
+
+
 def hooked():
     return buffers(Cached)
 

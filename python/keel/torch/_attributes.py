@@ -6,6 +6,7 @@ get the one without the other. So an object with such a change is let be, and so
 
 import collections
 import operator
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,11 +15,12 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from keel.torch import _given, _lookup, _plain
+from keel.torch._data import parts
 
 _BUFFER = "_buffers."  # Before the name of a non-persistent buffer.
 _OF_MODULES = frozenset(vars(Module()))
 _OF_OPTIMIZERS = frozenset(("state", "param_groups", "defaults"))
-_HOOKS = "_modules", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _MISSING = object()
 
 Changes = tuple[dict[str, Any], _given.Places, list[str]]
@@ -34,9 +36,19 @@ def _is_machinery(holder: object) -> bool:
     )
 
 
+def _is_helper(value: object) -> bool:
+    kind = type(value)
+    return not issubclass(kind, Module | torch.Tensor | type) and parts.is_the_scripts(kind)
+
+
+def _count_built(helper: object) -> int:
+    """How many of its attributes hold more than a number or a string."""
+    return sum(not _plain.is_scalar(value) for _, value in parts.attributes_of(helper))
+
+
 class _Holder:
     def __init__(self, holder: Any, judge: _plain.Judge) -> None:
-        self.holder = holder
+        self._find = weakref.ref(holder)
         self._is_module = isinstance(holder, Module)
         self._not_own = _OF_MODULES if self._is_module else _OF_OPTIMIZERS
         self._first = self._values()
@@ -47,14 +59,31 @@ class _Holder:
         self._given = _given.survey(plain, lambda *_: None)
         self._places = _given.places(self._given, plain)
         kinds = dict, list, set, collections.deque
-        self._others = [
-            value for name, value in rich.items() if name not in plain and isinstance(value, kinds)
+        others = [value for name, value in rich.items() if name not in plain]
+        self._containers = [value for value in others if issubclass(type(value), kinds)]
+        self._containers += [vars(holder)[name] for name in _HOOKS if self._is_module]
+        self._helpers = [value for value in others if self._is_module and _is_helper(value)]
+        self._tables = [
+            value
+            for name, value in rich.items()
+            if name not in plain and not name.startswith(_BUFFER) and _plain.is_table(value)
         ]
-        self._others += [vars(holder)[name] for name in _HOOKS if self._is_module]
-        self._lengths = list(map(len, self._others))
+        self._marks = self._mark()
+
+    @property
+    def holder(self) -> Any:
+        return self._find()
+
+    def _mark(self) -> list[int]:
+        """Of what cannot be saved."""
+        versions = (table._version for table in self._tables)
+        children = len(vars(self.holder).get("_modules", ()))
+        return [children, *map(len, self._containers), *map(_count_built, self._helpers), *versions]
 
     def _values(self) -> dict[str, Any]:
-        values = {name: value for name, value in vars(self.holder).items() if name not in self._not_own}
+        values = {
+            name: value for name, value in vars(self.holder).copy().items() if name not in self._not_own
+        }
         for name in self.holder._non_persistent_buffers_set if self._is_module else ():
             values[_BUFFER + name] = self.holder._buffers.get(name)
         return values
@@ -83,7 +112,7 @@ class _Holder:
         return found
 
     def has_grown(self) -> bool:
-        return list(map(len, self._others)) != self._lengths
+        return self._mark() != self._marks
 
     def describe(self, changed: dict[str, Any]) -> Changes:
         values = {name: value for name, value in changed.items() if value is not _MISSING}
@@ -123,10 +152,18 @@ class Attributes:
         self._parameters = parameters
         judge = _plain.Judge(parameters)
         self._holders = {key: _Holder(one, judge) for key, one in holders.items() if not _is_machinery(one)}
+        self._living = weakref.WeakValueDictionary({key: holders[key] for key in self._holders})
+
+    def _hold(self) -> dict[object, Any]:
+        """The holders that the script has not dropped. They live for as long as the result does."""
+        living = dict(self._living.items())
+        if len(living) != len(self._holders):
+            self._holders = {key: self._holders[key] for key in living}
+        return living
 
     def save(self) -> dict[object, Changes | None]:
         """For the holders that have changed. None for those that are let be."""
-        judge = _plain.Judge(self._parameters)
+        living, judge = self._hold(), _plain.Judge(self._parameters)
         saved: dict[object, Changes | None] = {}
         for key, holder in self._holders.items():
             if holder.has_grown():
@@ -134,9 +171,9 @@ class Attributes:
             elif changed := holder.changed():
                 changes = holder.describe(changed)
                 saved[key] = changes if judge.is_plain(changes[0]) else None
-        if let_be := {id(self._holders[key].holder) for key, changes in saved.items() if changes is None}:
+        if let_be := {id(living[key]) for key, changes in saved.items() if changes is None}:
             for key, described in saved.items():
-                module = self._holders[key].holder
+                module = living[key]
                 if (
                     described
                     and isinstance(module, Module)
@@ -147,11 +184,13 @@ class Attributes:
 
     def undo(self, saved: Mapping[object, Changes | None]) -> None:
         """Before the entries are loaded, which may set attributes too."""
+        living = self._hold()
         for key, now in self.save().items():
-            if saved.get(key, now) is not None:
+            if key in living and now is not None and saved.get(key, now) is not None:
                 self._holders[key].undo()
 
-    def load(self, saved: Mapping[object, Changes | None]) -> None:
-        for key, changes in saved.items():
-            if changes and key in self._holders:
+    def load(self, saved: Mapping[object, Changes | None], *, resized: bool) -> None:
+        """In a job of another size a module's are left out: they may follow from the rank or the size."""
+        for key, holder in self._hold().items():
+            if (changes := saved.get(key)) and not (resized and isinstance(holder, Module)):
                 self._holders[key].load(changes)

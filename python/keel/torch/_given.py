@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 _MANY = 64
+_MOST_FOLLOWED = 4096  # A longer container holds samples, and finding each again would slow every step.
 
 Places = dict[object, "Places"]
 """Keys, each with the keys inside what it leads to."""
@@ -63,6 +64,8 @@ def survey(values: Mapping[str, object], check: Callable[[str, object], None]) -
 
     def within(holder: object, path: str) -> dict[object, Given]:
         found: dict[object, Given] = {}
+        if isinstance(holder, dict | list | tuple | collections.deque) and len(holder) > _MOST_FOLLOWED:
+            return found
         for key, item in _items(holder).items():
             if isinstance(item, str | int | float) or id(item) in seen:
                 continue

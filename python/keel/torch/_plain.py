@@ -16,8 +16,12 @@ _DICTS = dict, collections.OrderedDict, collections.Counter
 _CONTAINERS = frozenset((list, tuple, set, collections.deque, *_DICTS))
 
 
+def is_scalar(value: object) -> bool:
+    return type(value) in _SCALARS
+
+
 def is_constant(value: Any) -> bool:
-    return type(value) in _SCALARS or (type(value) is tuple and all(map(is_constant, value)))
+    return is_scalar(value) or (type(value) is tuple and all(map(is_constant, value)))
 
 
 def storage_of(tensor: torch.Tensor) -> int:
@@ -28,6 +32,11 @@ def storage_of(tensor: torch.Tensor) -> int:
         return tensor.untyped_storage().data_ptr()
     except RuntimeError:
         return 0
+
+
+def is_table(value: Any) -> bool:
+    """A tensor that nothing trains, and whose changes are counted."""
+    return type(value) is torch.Tensor and not (value.requires_grad or value.is_inference())
 
 
 class Judge:
@@ -42,7 +51,8 @@ class Judge:
     def _bytes_of(self, value: Any) -> int | None:
         numpy = sys.modules.get("numpy")
         if type(value) is torch.Tensor:
-            is_data = not value.numel() or storage_of(value) not in self._storages
+            is_empty = not value.numel() and value.layout == torch.strided and not value.is_meta
+            is_data = is_empty or storage_of(value) not in self._storages
             return value.nbytes if is_data and not (value.requires_grad and value.is_leaf) else None
         if numpy and (type(value) is numpy.ndarray or issubclass(type(value), numpy.number | numpy.bool_)):
             return None if value.dtype.hasobject else int(value.nbytes)

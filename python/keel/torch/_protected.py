@@ -42,6 +42,10 @@ def _declared_scope(name: object, entry: Stateful | Replicated) -> int:
         raise ValueError(f"cannot protect state[{name!r}]: {error}") from None
 
 
+def _is_resized(side: dict[str, Any]) -> bool:
+    return side.get("ranks") != _job.current().size
+
+
 class Protected:
     def __init__(self, state: Mapping[str, Stateful | Replicated], variables: Mapping[str, object]) -> None:
         """`variables` are the script's."""
@@ -62,7 +66,7 @@ class Protected:
         self._assigned = Assigned(self._members)
         self._unlisted = Unlisted(variables, self._entries, self._members)
         holders = dict(enumerate([*self._members.modules, *self._members.optimizers]))
-        self._attributes = Attributes(holders | self._unlisted.holders, self._members.parameters)
+        self._attributes = Attributes({**holders, **self._unlisted.holders}, self._members.parameters)
         self._checked: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._catalogue: Catalogue | None = None
         self._image: Writer | None = None
@@ -126,6 +130,7 @@ class Protected:
                 self._checked.add(optimizer)
         side = self._side.save()
         side["buffers"], side["attributes"] = self._assigned.buffers(), self._attributes.save()
+        side["ranks"] = _job.current().size
         side["unlisted"] = self._unlisted.save(image.sizes, self._side.gradients.stepped)
         image.add("gradients and generators", side)
         self._assigned.note_memory()
@@ -150,7 +155,7 @@ class Protected:
         self._make_way(side)
         for name in names:
             self._load_entry(name, *saved[name])
-        self._attributes.load(side["attributes"])
+        self._attributes.load(side["attributes"], resized=_is_resized(side))
         self._side.load(side, generators=True)
 
     def _load_checkpoint(self, *, borrowed: bool) -> None:
@@ -175,7 +180,7 @@ class Protected:
                 self._load_entry(name, *saved[name])
         with _fitting.refusing():
             self._side.check(side)
-            self._attributes.load(side.get("attributes", {}))
+            self._attributes.load(side.get("attributes", {}), resized=_is_resized(side))
             # Ranks that borrow from the same one must not come to draw the same numbers.
             self._side.load(side, generators=not borrowed)
 
@@ -184,7 +189,7 @@ class Protected:
         self._assigned.set_buffers(side.get("buffers", {}))
         self._attributes.undo(side.get("attributes", {}))
         if "unlisted" in side:
-            self._unlisted.load(side["unlisted"])
+            self._unlisted.load(side["unlisted"], resized=_is_resized(side))
 
     def _load_entry(self, name: str, saved: Any, groups: list[list[int]] | None) -> None:
         if groups is None:

@@ -48,7 +48,12 @@ def form_of(value: object) -> str:
 
 
 def _refuse_stateful(path: str, value: object) -> None:
-    if issubclass(type(value), Stateful):
+    """Inside a container, a meter or a frozen module does no harm."""
+    if isinstance(value, torch.nn.Module):
+        trains = any(parameter.requires_grad for parameter in value.parameters())
+    else:
+        trains = isinstance(value, Optimizer | LRScheduler)
+    if trains or ("." not in path and isinstance(value, Stateful)):
         raise TypeError(f"{path!r} has its own state_dict: put it in `state` itself, not in State")
 
 

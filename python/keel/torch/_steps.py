@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import inspect
 import sys
+import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -84,6 +86,16 @@ class _Torch:
             self._feed.close()
 
 
+def _variables_of(frame: types.FrameType) -> dict[str, object]:
+    own = frame.f_locals
+    variables = {**frame.f_globals, **own}
+    # Before Python 3.13 a function's frame keeps that copy, and with it all that the script drops later.
+    # A fourth reference is the script's own, from locals().
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(own) is dict and sys.getrefcount(own) <= 3:
+        own.clear()
+    return variables
+
+
 def steps(
     total: int | None = None,
     *,
@@ -100,6 +112,5 @@ def steps(
     """
     _data.check(data, state)
     _protected.check(state)
-    script = sys._getframe(1)
-    variables = {**script.f_globals, **script.f_locals}
+    variables = _variables_of(sys._getframe(1))
     return _loop.steps(functools.partial(_Torch, state, data, variables), total, start)

@@ -1,6 +1,7 @@
 """What decides a loader's batches, found by looking through its objects: most have no state_dict."""
 
 import collections
+import contextlib
 import functools
 import pickle
 import sys
@@ -42,6 +43,21 @@ def _used_by(function: types.FunctionType) -> Iterator[tuple[str, object]]:
         yield name, function.__globals__.get(name)
 
 
+def _few_items(value: Any) -> list[object]:
+    """A copy, as a thread may add one. A subclass's own methods may load or fetch, so none is called."""
+    base: Any = next(base for base in (dict, list, tuple) if issubclass(type(value), base))
+    if base.__len__(value) > _MOST_ITEMS:
+        return []
+    return list(dict.values(value) if base is dict else base.__iter__(value))
+
+
+def attributes_of(value: object) -> list[tuple[str, object]]:
+    """A copy, had without the `__getattribute__` of a proxy."""
+    with contextlib.suppress(AttributeError, TypeError):
+        return list(object.__getattribute__(value, "__dict__").items())
+    return []
+
+
 def _children(value: Any) -> Iterator[tuple[str, object]]:
     """Each with its part of a path. A colon marks what code refers to, as against what an object holds."""
     kind: Any = type(value)
@@ -52,13 +68,9 @@ def _children(value: Any) -> Iterator[tuple[str, object]]:
     elif kind is functools.partial:
         yield from ((":function", value.func), (":arguments", value.args), (":keywords", value.keywords))
     elif issubclass(kind, dict | list | tuple):
-        if len(value) <= _MOST_ITEMS:
-            items = dict.values(value) if isinstance(value, dict) else value
-            yield from (
-                (f".{number}", item) for number, item in enumerate(list(items))
-            )  # A thread may add one.
+        yield from ((f".{number}", item) for number, item in enumerate(_few_items(value)))
     else:
-        yield from ((f".{name}", item) for name, item in list(_attributes_of(value).items()))
+        yield from ((f".{name}", item) for name, item in attributes_of(value))
         yield from _in_class(kind)
 
 
