@@ -292,16 +292,6 @@ static void strand(struct keel_cluster *c)
     keel_go_adrift(c, lost, !could_agree(c, KEEL_REPLACED));
 }
 
-/* Those who still follow have parts of the last checkpoint, and must not begin to wait only now. */
-void keel_controller_give_up(struct keel_cluster *c)
-{
-    const struct keel_controller *k = c->controller;
-    for (int node = 0; node < node_count(c); node++)
-        if (k->peers[node].member && !k->peers[node].absence && node != keel_self(c)->node)
-            keel_post(c, keel_draft_seat(&k->draft, node),
-                      (struct keel_packet){.type = KEEL_PACKET_PONG, .more = true});
-}
-
 /* Silence says nothing of a peer while the controller hears nobody, or gets no view agreed. Once that is
  * over, all get time to answer again. Of two members, neither can tell which is at fault. */
 static void doubt_itself(struct keel_cluster *c)

@@ -139,6 +139,7 @@ void keel_follow(struct keel_cluster *c, const struct keel_seat *leader, uint64_
 void keel_election_on_resignation(struct keel_cluster *c);
 void keel_campaign_drop(struct keel_cluster *c);
 void keel_controller_drop(struct keel_cluster *c);
+void keel_controller_give_up(struct keel_cluster *c);
 
 /* joining.c */
 void keel_joining_begin(struct keel_cluster *c);
@@ -180,7 +181,6 @@ void keel_controller_begin(struct keel_cluster *c, bool agreed);
 void keel_controller_on_packet(struct keel_cluster *c, const struct keel_packet *packet);
 void keel_controller_on_absence(struct keel_cluster *c, int node, uint64_t member, enum keel_absence absence);
 void keel_controller_on_join(struct keel_cluster *c, const struct keel_seat *applicant);
-void keel_controller_give_up(struct keel_cluster *c);
 void keel_controller_tick(struct keel_cluster *c);
 void keel_controller_advance(struct keel_cluster *c);
 int64_t keel_controller_wake_at(const struct keel_cluster *c);

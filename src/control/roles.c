@@ -36,6 +36,16 @@ void keel_controller_drop(struct keel_cluster *c)
     c->controller = NULL;
 }
 
+/* Those who still follow have parts of the last checkpoint, and must not begin to wait only now. */
+void keel_controller_give_up(struct keel_cluster *c)
+{
+    const struct keel_controller *k = c->controller;
+    for (int node = 0; node < c->options.self.nodes; node++)
+        if (k->peers[node].member && !k->peers[node].absence && node != keel_self(c)->node)
+            keel_post(c, keel_draft_seat(&k->draft, node),
+                      (struct keel_packet){.type = KEEL_PACKET_PONG, .more = true});
+}
+
 void keel_follow(struct keel_cluster *c, const struct keel_seat *leader, uint64_t term)
 {
     c->leader = *leader;
