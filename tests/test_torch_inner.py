@@ -96,7 +96,7 @@ def test_a_mismatch_names_its_rank_and_both_calls(unbroken):
 
 
 def test_killed_and_stuck_ranks_are_replaced_alone(run, inside, unbroken):
-    kills = ["0:step:0", "1:backward:1", "2:flight:2", "0:batch:3", "1:messages:4", "2:step:5:raise"]
+    kills = ["0:step:0", "1:backward:1", "2:launch:2", "0:batch:3", "1:messages:4", "2:step:5:raise"]
     job = run(*inside.training(*kills, "1:backward:7:sleep", flags=("--stuck-after", "8s")), env=inside.env)
     assert results(job, RANKS) == results(unbroken, RANKS)
     expected = [("exited" if "raise" in word else "killed", [int(word[0])]) for word in kills]
@@ -104,6 +104,16 @@ def test_killed_and_stuck_ranks_are_replaced_alone(run, inside, unbroken):
     assert "waits in all-reduce for rank 1" in job.events("fault")[-1]["message"]
     assert starts(job) == [3, 4, 3] and strategies(job) == ["replace"] * 7
     assert job.stderr.count("Traceback") == 1, job.report()
+
+
+def test_a_kill_in_the_middle_of_a_large_transfer_is_exact(run, inside, unbroken):
+    """Gloo does not end the wait for a message that it has half received, and then all ranks start again."""
+    job = run(*inside.training("2:flight:2", flags=("--stuck-after", "8s")), env=inside.env)
+    assert results(job, RANKS) == results(unbroken, RANKS)
+    killed, *later = faults(job)
+    assert killed == ("killed", [2])
+    wedged = inside.library == "gloo" and later and all(kind == "stuck" for kind, _ in later)
+    assert (strategies(job), bool(later)) == ((["restart"], True) if wedged else (["replace"], False))
 
 
 def check_in_a_step(run, inside, checks, **variables):
