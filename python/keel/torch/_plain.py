@@ -59,12 +59,14 @@ class Judge:
         return 0 if type(value) in _SCALARS else None
 
     def is_plain(self, value: object) -> bool:
-        left, todo = MOST_BYTES, [value]
-        while todo and left >= 0:
-            item: Any = todo.pop()
+        left, unvisited = MOST_BYTES, [value]
+        while unvisited and left >= 0:
+            item: Any = unvisited.pop()
             if type(item) in _CONTAINERS:
                 left -= len(item) * _BYTES_FOR_AN_ITEM
-                todo += () if left < 0 else (*item, *item.values()) if type(item) in _DICTS else item
+                if left < 0:
+                    return False
+                unvisited += (*item, *item.values()) if type(item) in _DICTS else item
             elif (size := self._bytes_of(item)) is None:
                 return False
             else:
