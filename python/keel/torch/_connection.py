@@ -16,9 +16,10 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 import keel
-from keel import _gloo, _job, _lib, _variables
+from keel import _job, _lib, _variables
 from keel._agent_store import AgentStore
 from keel.torch import _progress
+from keel.torch._abortable_gloo import AbortableGloo
 
 MESSAGES = "send", "recv"
 
@@ -98,7 +99,7 @@ class Connection:
     ) -> None:
         """Returns once all members have made theirs, or raises at a fault."""
         self.library, self.device, self.epoch = library, device, epoch()
-        self.is_gloo = library == "gloo"
+        self._is_gloo = library == "gloo"
         self.pending: dict[Any, None] = {}
         """Its operations that may still touch a tensor. Each has a `settle`, which takes it out."""
         self.backend: Any = None
@@ -146,7 +147,7 @@ class Connection:
         backend = plugin.creator_fn(group, options) if plugin.extended_api else plugin.creator_fn(*plain)
         if on_device and isinstance(backend, c10d.Backend):
             backend.eager_connect_single_device(self.device)
-        return backend
+        return AbortableGloo(backend, self.device) if self._is_gloo else backend
 
     def mark(self) -> _progress.Mark | None:
         """Call this just before an operation goes to the library, and `note` just after."""
@@ -185,7 +186,7 @@ class Connection:
             return getattr(self.backend, name)(*arguments)
         except RuntimeError as error:
             is_failure = isinstance(error, dist.DistError) or _NCCL_FAILURE.match(str(error))
-            if is_failure or (self.is_gloo and name in MESSAGES) or self.is_stale() or self.complaint():
+            if is_failure or self.is_stale() or self.complaint():
                 self.fail(error)
             raise
 
@@ -198,9 +199,7 @@ class Connection:
     def abort(self) -> None:
         """End the library's waits. Does not wait itself, as one communicator's abort may need another's."""
         with _lock:
-            if self.is_gloo and self.pending:
-                _gloo.abort()  # It may miss a busy thread's sockets, and so is repeated.
-            elif not self.is_gloo and self.backend and not self._aborting:
+            if self.backend and not self._aborting:
                 self._aborting = threading.Thread(target=self.backend.abort, name="keel-abort", daemon=True)
                 self._aborting.start()
 
@@ -217,7 +216,7 @@ class Connection:
 
     def close(self, *, orderly: bool) -> None:
         """`orderly`: its collectives have ended, and no fault has come."""
-        if orderly and self.backend and not self.complaint() and (self.is_gloo or not self.pending):
+        if orderly and self.backend and not self.complaint() and (self._is_gloo or not self.pending):
             self.pending.clear()
             self.backend.shutdown()
         else:

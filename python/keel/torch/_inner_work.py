@@ -25,14 +25,6 @@ def _as_plain(value: Any, copies: list[tuple[torch.Tensor, torch.Tensor]]) -> An
     return copies[-1][1]
 
 
-def _has_future(work: dist.Work) -> bool:
-    try:
-        work.get_future()
-    except RuntimeError:
-        return False
-    return True
-
-
 class InnerWork(dist.Work):
     """It has ended once all ranks have announced it and the library is done. As ever on a device, waiting
     for it makes the current stream wait, and not the host."""
@@ -51,10 +43,8 @@ class InnerWork(dist.Work):
         )
         self._launched: dist.Work | None = None
         self._mark: Mark | None = None
-        # Gloo ends messages and some collectives only inside a wait, which must not be repeated.
-        self._ends_in_wait = connection.is_gloo and self.is_message
         self._lock = threading.RLock()
-        self._waited = self._delivers_by_future = False
+        self._delivers_by_future = False
         self._error: _lib.Error | None = None
         self._future: torch.futures.Future[Tensors] | None = None
 
@@ -71,14 +61,12 @@ class InnerWork(dist.Work):
     def follow(self, launched: dist.Work | None) -> None:
         self._launched = launched
         self._connection.note(self._mark, launched)
-        if self._connection.is_gloo and launched and not self.is_message:
-            self._ends_in_wait = not _has_future(launched)
         self._connection.pending[self] = None
 
     def _sweep(self) -> None:
         """Let go of earlier operations that have ended though nobody waited for them."""
         for work in list(self._connection.pending)[:2]:
-            if not work._copies and not work._ends_in_wait:
+            if not work._copies:
                 work.is_completed()
 
     def settle(self) -> None:
@@ -87,14 +75,13 @@ class InnerWork(dist.Work):
             announcement.settle()
         with self._lock:
             self._forget_if_closed()
-            if self._launched is not None and not self._error and not (self._waited and self._ends_in_wait):
+            if self._launched is not None and not self._error:
                 try:
                     self._launched.wait()
                     if self._future and self._delivers_by_future:
                         self._future.wait()
                 except RuntimeError as error:
                     self._note_failure(error)
-            self._waited = True
             self._connection.pending.pop(self, None)
             self._deliver()
 
@@ -139,7 +126,7 @@ class InnerWork(dist.Work):
         if not all([announcement.is_completed() for announcement in self._announced]):
             return False
         self._forget_if_closed()
-        is_over = self._launched is None or self._ends_in_wait or self._error or self._launched.is_completed()
+        is_over = self._launched is None or self._error or self._launched.is_completed()
         if is_over and self in self._connection.pending:
             self.settle()
         return bool(is_over)
@@ -155,7 +142,7 @@ class InnerWork(dist.Work):
         return self._outputs
 
     def get_future(self) -> torch.futures.Future[Tensors]:
-        if self._future is None and (self._ends_in_wait or self._launched is None):
+        if self._future is None and self._launched is None:
             announced = self._announced[-1] if self._announced else Work(None, [])
             self._future = announced.get_future().then(lambda _: self.result())
         elif self._future is None and self._launched is not None:
@@ -165,7 +152,7 @@ class InnerWork(dist.Work):
         return self._future
 
     def _pass_on(self, ended: torch.futures.Future[Any]) -> Tensors:
-        """This must not wait for the library's Work, which Gloo ends only after its future's callbacks."""
+        """This must not wait for the library's Work, which may end only after its future's callbacks."""
         try:
             ended.value()
         except RuntimeError as error:
