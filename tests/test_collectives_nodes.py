@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from harness import BUILD, PROGRAMS
-from results import faults, results
+from results import faults, results, strategies
 
 SCENES, FAULTY = PROGRAMS / "scenes", PROGRAMS / "faulty"
 STRICT = BUILD / "lib" / "libstrict_fabric.so"
@@ -110,10 +110,23 @@ def test_groups_with_like_lists_share_no_memory(play):
 
 
 @pytest.mark.parametrize("ranks", [[3], [2, 1]], ids=str)
-@pytest.mark.parametrize("scene", ["twins-after-a-retry", "twins-after-a-death", "new-twins-after-a-death"])
-def test_twins_stay_apart_after_a_recovery(cluster, ranks, scene):
+@pytest.mark.parametrize(
+    ("scene", "expected"),
+    [
+        ("new-twins-after-a-death", ["replace"]),
+        ("one-kept", ["replace"]),
+        ("twins-after-a-retry", ["restart"]),
+        ("twins-after-a-death", ["restart"]),
+        ("one-kept-before-a-new-twin", ["restart"]),
+        ("one-kept-behind-a-new-twin", ["restart"]),
+        ("twins-in-turn", ["replace", "restart"]),
+    ],
+)
+def test_twins_stay_apart_after_a_recovery(cluster, ranks, scene, expected):
     job = cluster(ranks, "--", SCENES, scene).finish()
     assert job.stdout.count("played") == 3 and len(faults(job[0])) == 1, job.report()
+    assert strategies(job[0]) == expected
+    assert ("make them before the loop" in job[0].stderr) == ("restart" in expected)
 
 
 @pytest.mark.parametrize("thread", [1, soak(0)])

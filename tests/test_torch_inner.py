@@ -14,6 +14,7 @@ pytestmark = pytest.mark.torch
 
 RANKS, STEPS = 3, 9
 TRAINING, IN_A_STEP = SCRIPTS / "inner_training.py", SCRIPTS / "torch_backend" / "in_a_step.py"
+IN_FLIGHT = SCRIPTS / "inner_in_flight.py"
 ENV = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 CHECKS = [
     "like_gloo.check_random_calls",
@@ -97,23 +98,23 @@ def test_a_mismatch_names_its_rank_and_both_calls(unbroken):
 
 def test_killed_and_stuck_ranks_are_replaced_alone(run, inside, unbroken):
     kills = ["0:step:0", "1:backward:1", "2:launch:2", "0:batch:3", "1:messages:4", "2:step:5:raise"]
+    kills += ["2:flight:6"]
     job = run(*inside.training(*kills, "1:backward:7:sleep", flags=("--stuck-after", "8s")), env=inside.env)
     assert results(job, RANKS) == results(unbroken, RANKS)
     expected = [("exited" if "raise" in word else "killed", [int(word[0])]) for word in kills]
     assert faults(job) == [*expected, ("stuck", [1])]
     assert "waits in all-reduce for rank 1" in job.events("fault")[-1]["message"]
-    assert starts(job) == [3, 4, 3] and strategies(job) == ["replace"] * 7
+    assert starts(job) == [3, 4, 4] and strategies(job) == ["replace"] * 8
     assert job.stderr.count("Traceback") == 1, job.report()
 
 
-def test_a_kill_in_the_middle_of_a_large_transfer_is_exact(run, inside, unbroken):
-    """Gloo does not end the wait for a message that it has half received, and then all ranks start again."""
-    job = run(*inside.training("2:flight:2", flags=("--stuck-after", "8s")), env=inside.env)
-    assert results(job, RANKS) == results(unbroken, RANKS)
-    killed, *later = faults(job)
-    assert killed == ("killed", [2])
-    wedged = inside.library == "gloo" and later and all(kind == "stuck" for kind, _ in later)
-    assert (strategies(job), bool(later)) == ((["restart"], True) if wedged else (["replace"], False))
+def test_a_kill_in_the_middle_of_a_large_transfer_replaces_one_rank(run, inside):
+    """Gloo never ends its wait for such a message. The survivors still end as programs do, with status 0."""
+    operations = "messages", "future", "queued"
+    job = run(*inside.command(IN_FLIGHT, inside.device, *operations), env=inside.env)
+    assert faults(job) == [("killed", [2])] * 3 and starts(job) == [1, 1, 4]
+    # The states are 0, 1, 2, then 2, 2, 4, then 5, 5, 7. The last step exchanges these plus 1, and adds 4.
+    assert results(job, RANKS) == dict.fromkeys(range(RANKS), "step 3 10 10 10 10 12 12")
 
 
 def check_in_a_step(run, inside, checks, **variables):

@@ -159,6 +159,8 @@ static void tell_restart(struct keel_agent *agent, const struct keel_item *news)
         [KEEL_RESTART_WEDGED] = "a survivor is stuck",
         [KEEL_RESTART_NO_SNAPSHOT] = "no snapshot has survived",
         [KEEL_RESTART_ERRAND] = "the job's nodes change",
+        [KEEL_RESTART_UNPAIRED] = ("groups of the same ranks that were made inside the loop may no longer "
+                                   "match; make them before the loop"),
     };
     const char *what = agent->adoption ? "all ranks must start again" : "starting all ranks again";
     keel_store_clear(agent->store);

@@ -183,6 +183,9 @@ static void take_notice_of_rank(struct keel_connection *connection, const struct
     case KEEL_MSG_DIFFERS:
         event.type = KEEL_EV_DIFFERS;
         break;
+    case KEEL_MSG_UNPAIRED:
+        event.type = KEEL_EV_UNPAIRED;
+        break;
     case KEEL_MSG_READY:
         event = readiness(&agent->board->pages[rank], header);
         event.ready.replaceable &= !keel_hosting_is_in_use(agent);

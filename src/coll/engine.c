@@ -41,7 +41,7 @@ void keel_engine_destroy(struct keel_engine *engine)
     while (engine->groups)
         keel_group_destroy(engine->groups);
     keel_post_close(engine->post);
-    keel_engine_forget_names(engine);
+    keel_engine_free_twins(engine);
     pthread_mutex_destroy(&engine->lock);
     free(engine);
 }
@@ -91,7 +91,7 @@ static int find_lane(struct keel_request *request, struct keel_lane **lane, stru
     struct keel_group *group = request->group;
     if (group->broken)
         return keel_fail(err, KEEL_EMISMATCH, "the group is unusable: its ranks disagreed on an operation");
-    int rc = group->named ? KEEL_OK : keel_group_name(group, true, err);
+    int rc = group->named ? KEEL_OK : keel_group_name_at_use(group, err);
     if (rc != KEEL_OK)
         return rc;
     if (request->op.kind == KEEL_CALL_SEND || request->op.kind == KEEL_CALL_RECV)

@@ -77,8 +77,7 @@ struct keel_net *keel_engine_net(const struct keel_engine *engine);
 int keel_group_open(struct keel_engine *engine, const int *ranks, int size, uint64_t ordinal, size_t capacity,
                     struct keel_group **group, struct keel_error *err);
 
-/* Name and map a new group now. Older ones of the same ranks and ordinal that have not been used in this
- * epoch do not count. */
+/* Name and map a new group now. One that shares its ranks and ordinal with another needs this. */
 int keel_group_attach(struct keel_group *group, struct keel_error *err);
 
 /* Have the group compare and await its operations, but move none of their data: another library does. */

@@ -31,6 +31,12 @@ static int check_members(const struct keel_engine *engine, const int *ranks, int
                       : keel_fail(err, KEEL_EINVAL, "rank %d is not in the group that it makes", self);
 }
 
+static void free_group(struct keel_group *group)
+{
+    free(group->inputs);
+    free(group);
+}
+
 int keel_group_open(struct keel_engine *engine, const int *ranks, int size, uint64_t ordinal, size_t capacity,
                     struct keel_group **group_out, struct keel_error *err)
 {
@@ -57,9 +63,15 @@ int keel_group_open(struct keel_engine *engine, const int *ranks, int size, uint
     group->capacity = capacity * keel_divide_up((size_t)size, RANKS_PER_CAPACITY);
     memcpy(group->members, ranks, list_size);
     pthread_mutex_lock(&engine->lock);
-    group->next = engine->groups;
-    engine->groups = group;
+    if ((group->twins = keel_engine_twins(engine, group->key))) {
+        group->next = engine->groups;
+        engine->groups = group;
+    }
     pthread_mutex_unlock(&engine->lock);
+    if (!group->twins) {
+        free_group(group);
+        return keel_fail_nomem(err);
+    }
     *group_out = group;
     return KEEL_OK;
 }
@@ -78,9 +90,8 @@ int keel_group_map(struct keel_group *group, struct keel_error *err)
 int keel_group_attach(struct keel_group *group, struct keel_error *err)
 {
     pthread_mutex_lock(&group->lane.engine->lock);
-    int rc = keel_group_name(group, false, err);
-    if (rc == KEEL_OK)
-        rc = keel_group_map(group, err);
+    keel_group_name_as_new(group);
+    int rc = keel_group_map(group, err);
     pthread_mutex_unlock(&group->lane.engine->lock);
     return rc;
 }
@@ -113,8 +124,7 @@ void keel_group_destroy(struct keel_group *group)
         link = &(*link)->next;
     *link = group->next;
     pthread_mutex_unlock(&engine->lock);
-    free(group->inputs);
-    free(group);
+    free_group(group);
 }
 
 void keel_group_only_announce(struct keel_group *group)

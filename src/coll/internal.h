@@ -45,7 +45,7 @@ struct keel_engine {
     uint32_t stamp;
     uint32_t open_stamp; /* of a step that was begun and not closed, or KEEL_STAMP_BETWEEN */
     struct keel_group *groups;
-    struct keel_namesake *namesakes;
+    struct keel_twins *twins;
     struct keel_lane *busy;
     bool showing; /* a wait, on the page */
     struct {
@@ -75,6 +75,9 @@ struct keel_group {
     uint64_t key, mark;
     uint64_t name; /* once it is `named` in the epoch: the same on all members, and no other group's */
     bool named;
+    struct keel_twins *twins;
+    bool in_doubt;        /* made beside a twin from an earlier epoch, and no collective has ended in it */
+    int64_t doubt_due_ns; /* 0 until a wait in it has found nothing */
     size_t capacity;
     struct keel_segment segment; /* one ring for each member */
     struct keel_stager stager;
@@ -193,9 +196,15 @@ int keel_awaiting_look(struct keel_engine *engine, struct keel_awaiting *awaitin
                        struct keel_error *err);
 void keel_awaiting_end(struct keel_engine *engine, int rc);
 
-/* names.c. With `after_elders`, older twins get their names first, so the order of use does not matter. */
-int keel_group_name(struct keel_group *group, bool after_elders, struct keel_error *err);
+/* names.c */
+struct keel_twins *keel_engine_twins(struct keel_engine *engine, uint64_t key); /* NULL without memory */
+void keel_engine_free_twins(struct keel_engine *engine);
 void keel_engine_forget_names(struct keel_engine *engine);
+void keel_group_name_as_new(struct keel_group *group);
+/* For a group that has a twin, this asks that all ranks start again, and fails once the epoch is over. */
+int keel_group_name_at_use(struct keel_group *group, struct keel_error *err);
+/* A wait in a group that is `in_doubt` has found nothing. */
+void keel_group_doubt(struct keel_group *group);
 
 /* group.c. A group is mapped once it has its name. */
 int keel_group_map(struct keel_group *group, struct keel_error *err);

@@ -1,61 +1,97 @@
 /* A group's name in the epoch, from which the keys of its segments and the tags of its messages follow.
  *
- * Twins, which are groups with one key, are numbered anew in every epoch: a replacement has none of those
- * that were made in the loop, and the survivors may have some that they will never use again. */
+ * Twins, which are groups with one key, are numbered anew in every epoch, since a replacement has none of
+ * those that were made in the loop. It makes a group where the survivors make one too, or else where they use
+ * one that they have kept, and no rank can see which. Where that matters, all ranks start again. */
 #include "coll/spanning.h"
 
+#include <poll.h>
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/error.h"
 
-/* How often groups with one key have been named in the epoch. */
-struct keel_namesake {
-    struct keel_namesake *next;
-    uint64_t key, count;
+/* A member that takes longer over its first call costs one needless restart. */
+#define DOUBT_FOR (10 * KEEL_SECOND)
+#define ASK_EVERY_MS 200
+
+/* The groups that have one key. */
+struct keel_twins {
+    struct keel_twins *next;
+    uint64_t key;
+    uint64_t named, kept; /* in this epoch, and from earlier ones */
 };
 
-static struct keel_namesake *namesake_of(struct keel_engine *engine, uint64_t key)
+struct keel_twins *keel_engine_twins(struct keel_engine *engine, uint64_t key)
 {
-    struct keel_namesake *namesake = engine->namesakes;
-    while (namesake && namesake->key != key)
-        namesake = namesake->next;
-    if (!namesake && (namesake = malloc(sizeof *namesake))) {
-        *namesake = (struct keel_namesake){engine->namesakes, key, 0};
-        engine->namesakes = namesake;
+    struct keel_twins *twins = engine->twins;
+    while (twins && twins->key != key)
+        twins = twins->next;
+    if (!twins && (twins = malloc(sizeof *twins))) {
+        *twins = (struct keel_twins){.next = engine->twins, .key = key};
+        engine->twins = twins;
     }
-    return namesake;
+    return twins;
 }
 
-/* The engine lists its groups from the newest to the oldest. */
-static struct keel_group *unnamed_elder(const struct keel_group *group)
+void keel_engine_free_twins(struct keel_engine *engine)
 {
-    struct keel_group *elder = group->next;
-    while (elder && (elder->named || elder->key != group->key))
-        elder = elder->next;
-    return elder;
-}
-
-int keel_group_name(struct keel_group *group, bool after_elders, struct keel_error *err)
-{
-    if (group->named)
-        return KEEL_OK;
-    struct keel_namesake *namesake = namesake_of(group->lane.engine, group->key);
-    if (!namesake)
-        return keel_fail_nomem(err);
-    for (const struct keel_group *twin = group; twin; twin = after_elders ? unnamed_elder(twin) : NULL)
-        namesake->count++;
-    uint64_t number = namesake->count;
-    for (struct keel_group *twin = group; twin; twin = after_elders ? unnamed_elder(twin) : NULL) {
-        twin->name = (twin->key + --number) * KEEL_CHANNELS;
-        twin->named = true;
-    }
-    return KEEL_OK;
+    for (struct keel_twins *twins; (twins = engine->twins); free(twins))
+        engine->twins = twins->next;
 }
 
 void keel_engine_forget_names(struct keel_engine *engine)
 {
-    for (struct keel_group *group = engine->groups; group; group = group->next)
-        group->named = false;
-    for (struct keel_namesake *namesake; (namesake = engine->namesakes); free(namesake))
-        engine->namesakes = namesake->next;
+    for (struct keel_twins *twins = engine->twins; twins; twins = twins->next)
+        twins->named = twins->kept = 0;
+    for (struct keel_group *group = engine->groups; group; group = group->next) {
+        group->named = group->in_doubt = false;
+        group->twins->kept++;
+    }
+}
+
+static void name(struct keel_group *group)
+{
+    group->name = (group->key + group->twins->named++) * KEEL_CHANNELS;
+    group->named = true;
+}
+
+void keel_group_name_as_new(struct keel_group *group)
+{
+    group->in_doubt = group->twins->kept > 0;
+    name(group);
+}
+
+/* It is repeated, as a controller may be lost with it. */
+static void ask_for_restart(struct keel_engine *engine)
+{
+    struct keel_message notice = keel_message_of(KEEL_MSG_UNPAIRED, engine->epoch);
+    keel_client_tell(engine->client, &notice);
+}
+
+int keel_group_name_at_use(struct keel_group *group, struct keel_error *err)
+{
+    struct keel_engine *engine = group->lane.engine;
+    if (group->twins->kept <= 1 && group->twins->named == 0) {
+        name(group);
+        return KEEL_OK;
+    }
+    while (keel_engine_is_current(engine)) {
+        ask_for_restart(engine);
+        poll(NULL, 0, ASK_EVERY_MS);
+        if (keel_client_lost(engine->client))
+            engine->orphaned = true;
+    }
+    return keel_engine_fail_interrupted(engine, err);
+}
+
+void keel_group_doubt(struct keel_group *group)
+{
+    int64_t now = keel_now();
+    if (!group->doubt_due_ns)
+        group->doubt_due_ns = now + DOUBT_FOR;
+    if (now < group->doubt_due_ns)
+        return;
+    group->doubt_due_ns = now + ASK_EVERY_MS * KEEL_MS;
+    ask_for_restart(group->lane.engine);
 }

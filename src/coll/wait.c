@@ -158,6 +158,8 @@ static bool progress_watching(struct keel_request *request)
         keel_engine_inquire(engine, request->lane);
     if (!moved && request->status == KEEL_PENDING)
         keel_engine_show_wait(engine, KEEL_WAIT_PEER, request);
+    if (request->status == KEEL_PENDING && request->group->in_doubt)
+        keel_group_doubt(request->group);
     if (engine->checks.monitor_ns && request->status == KEEL_PENDING)
         keel_request_monitor(request);
     return moved;

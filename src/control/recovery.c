@@ -339,6 +339,15 @@ static void on_gone_from_loop(struct keel_recovery *r, const struct keel_event *
         act->absent = ev->rank;
 }
 
+/* No rank is at fault, and it cannot recur before the next fault, so it is not counted as a restart. */
+static void on_unpaired(struct keel_recovery *r, const struct keel_event *ev, struct keel_actions *act)
+{
+    if (ev->epoch != r->course.epoch || r->phase != RUNNING)
+        return;
+    keel_recovery_begin(r, KEEL_STRATEGY_RECOVER, ev->now_ns);
+    keel_recovery_restart_all(r, KEEL_RESTART_UNPAIRED, act);
+}
+
 static void on_timer(struct keel_recovery *r, const struct keel_event *ev, struct keel_actions *act)
 {
     if (ev->now_ns < r->wake_at_ns)
@@ -385,6 +394,9 @@ static void dispatch(struct keel_recovery *r, const struct keel_event *ev, struc
     case KEEL_EV_DIFFERS:
         r->course.recorded = false;
         keel_recovery_restart_all(r, KEEL_RESTART_DIFFERS, act);
+        break;
+    case KEEL_EV_UNPAIRED:
+        on_unpaired(r, ev, act);
         break;
     case KEEL_EV_DIED:
         on_death(r, ev, act);

@@ -48,6 +48,7 @@ enum keel_event_type {
     KEEL_EV_CLEAR,      /* end all ranks for the errand, and start none until the next event of these: */
     KEEL_EV_RESHAPED,   /* the world has `count` ranks now */
     KEEL_EV_CALLED_OFF, /* the errand cannot be done */
+    KEEL_EV_UNPAIRED,   /* the ranks' groups may not match in `epoch` */
     KEEL_EV_TIMER,
     KEEL_EV_END, /* for a reason that the caller has found: a signal, or a fatal error */
 };
@@ -115,6 +116,7 @@ enum keel_restart {
     KEEL_RESTART_WEDGED,
     KEEL_RESTART_NO_SNAPSHOT,
     KEEL_RESTART_ERRAND,
+    KEEL_RESTART_UNPAIRED,
 };
 
 struct keel_recovered {

@@ -244,13 +244,18 @@ static bool keeps_failing(struct keel_cluster *c, int node, int rank)
     return peer->failures >= FAILURES_TO_RETIRE && keel_steering_find_spare(k) >= 0;
 }
 
+static bool may_be_reported(enum keel_event_type type)
+{
+    return type <= KEEL_EV_DIED || type == KEEL_EV_UNPAIRED;
+}
+
 static void on_event(struct keel_cluster *c, int node, const struct keel_item *report)
 {
     struct keel_controller *k = c->controller;
     const struct keel_event *event = &report->event;
     struct keel_rank_span ranks = keel_roster_ranks(k->draft.roster, keel_draft_seat(&k->draft, node)->place);
     bool echoed = keel_event_is_news(event->type);
-    if (k->draft.head.ending.begun || event->type > KEEL_EV_DIED || event->rank < ranks.first ||
+    if (k->draft.head.ending.begun || !may_be_reported(event->type) || event->rank < ranks.first ||
         event->rank >= ranks.first + ranks.count) {
         if (echoed)
             echo(k, report, false);

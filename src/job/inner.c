@@ -3,11 +3,6 @@
 #include "job/custody.h"
 #include "job/job.h"
 
-void keel_binding_only_announce(struct keel_group *group)
-{
-    keel_group_only_announce(group);
-}
-
 bool keel_binding_is_before_loop(const struct keel_job *job)
 {
     return job->loop.state == KEEL_LOOP_BEFORE;

@@ -4,9 +4,10 @@
 
 #include <keel/keel.h>
 
-/* From now on the group's operations move no data, and their buffers are not touched. They are still noted
- * on the board, compared and waited for as what they claim to be. All members call this before its first. */
-KEEL_API void keel_binding_only_announce(struct keel_group *group);
+/* keel_group_create, for a group whose operations move no data and touch no buffer. They are still noted on
+ * the board, compared and waited for as what they claim to be. One `of_host` is no twin of a device's. */
+KEEL_API int keel_binding_announcer_create(struct keel_job *job, const int *ranks, int size, bool of_host,
+                                           struct keel_group **group, struct keel_error *err);
 
 KEEL_API bool keel_binding_is_before_loop(const struct keel_job *job);
 KEEL_API bool keel_binding_is_in_step(const struct keel_job *job);

@@ -11,11 +11,13 @@
 #include "base/error.h"
 #include "base/memfd.h"
 #include "job/binding.h"
+#include "job/inner.h"
 #include "job/launchers.h"
 #include "job/own_agent.h"
 
 /* Groups made after the loop began cannot be counted: a replacement has not seen the steps before it. */
 enum { ORDINAL_LATE, ORDINAL_WORLD, ORDINAL_VOTE, ORDINAL_EXIT, ORDINAL_FIRST_MADE };
+#define ORDINAL_LATE_ANNOUNCER (UINT64_MAX - 1)
 
 static _Atomic pid_t joined_pid;
 static struct keel_job *joined_job;
@@ -282,15 +284,13 @@ static int create_counted(struct keel_job *job, const int *ranks, int size, stru
     return rc;
 }
 
-int keel_group_create(struct keel_job *job, const int *ranks, int size, struct keel_group **group_out,
-                      struct keel_error *err)
+static int create_group(struct keel_job *job, const int *ranks, int size, uint64_t late_ordinal,
+                        struct keel_group **group_out, struct keel_error *err)
 {
-    if (!job || !group_out)
-        return keel_fail(err, KEEL_EINVAL, "keel_group_create: the job or the place for the group is NULL");
     if (job->loop.state == KEEL_LOOP_BEFORE)
         return create_counted(job, ranks, size, group_out, err);
     struct keel_group *group;
-    int rc = keel_group_open(job->engine, ranks, size, ORDINAL_LATE, KEEL_SLOT_CAPACITY, &group, err);
+    int rc = keel_group_open(job->engine, ranks, size, late_ordinal, KEEL_SLOT_CAPACITY, &group, err);
     if (rc != KEEL_OK)
         return rc;
     /* Attaching now pairs such groups in the order in which they are made. */
@@ -299,4 +299,21 @@ int keel_group_create(struct keel_job *job, const int *ranks, int size, struct k
     else
         keel_group_destroy(group);
     return keel_job_result(job, rc, err);
+}
+
+int keel_group_create(struct keel_job *job, const int *ranks, int size, struct keel_group **group,
+                      struct keel_error *err)
+{
+    if (!job || !group)
+        return keel_fail(err, KEEL_EINVAL, "keel_group_create: the job or the place for the group is NULL");
+    return create_group(job, ranks, size, ORDINAL_LATE, group, err);
+}
+
+int keel_binding_announcer_create(struct keel_job *job, const int *ranks, int size, bool of_host,
+                                  struct keel_group **group, struct keel_error *err)
+{
+    int rc = create_group(job, ranks, size, ORDINAL_LATE_ANNOUNCER - of_host, group, err);
+    if (rc == KEEL_OK)
+        keel_group_only_announce(*group);
+    return rc;
 }

@@ -56,6 +56,7 @@ enum keel_message_type {
     KEEL_MSG_SAMPLE,    /* payload: the struct keel_sample that page->sample_wanted asked for */
     KEEL_MSG_SIGNALLED, /* status: a signal that is to kill an adopted rank once this new connection closes */
     KEEL_MSG_GOODBYE,   /* goodbye: an adopted rank is exiting, and waits for this new connection to close */
+    KEEL_MSG_UNPAIRED,  /* its groups may not be the ones that the other ranks have; see coll/names.c */
 };
 
 enum keel_fault_kind {

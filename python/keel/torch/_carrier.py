@@ -36,9 +36,11 @@ class Carrier:
         job = _job.current()
         self.ranks, self._rank, self._size = ranks, ranks.index(job.rank), len(ranks)
         self._group = ctypes.c_void_p()
-        members = (ctypes.c_int * len(ranks))(*ranks)
-        _lib.call("keel_group_create", job.handle, members, len(ranks), ctypes.byref(self._group))
+        self._create(job.handle, (ctypes.c_int * len(ranks))(*ranks), len(ranks))
         self._collectives, self._messages = Lane(ordered=True), Lane(ordered=False)
+
+    def _create(self, *members: object) -> None:
+        _lib.call("keel_group_create", *members, ctypes.byref(self._group))
 
     def settle_collectives(self) -> None:
         self._collectives.settle_operations()
@@ -288,6 +290,9 @@ class Announcer(Carrier):
 
     _buffer = Outline
 
-    def __init__(self, ranks: list[int]) -> None:
+    def __init__(self, ranks: list[int], kind: str) -> None:
+        self._of_host = kind == "cpu"
         super().__init__(ranks)
-        _lib.library().keel_binding_only_announce(self._group)
+
+    def _create(self, *members: object) -> None:
+        _lib.call("keel_binding_announcer_create", *members, self._of_host, ctypes.byref(self._group))

@@ -63,7 +63,7 @@ class Inner:
     def __init__(self, kind: str, library: str, host: Carrier, timeout: timedelta, options: object) -> None:
         self._kind, self._library, self._host, self._options = kind, library, host, options
         self.timeout = timeout
-        self._announcer = Announcer(host.ranks)
+        self._announcer = Announcer(host.ranks, kind)
         self._made_before_loop = _is_before_loop()
         self._room, self._recorded = -1, 0
         self._connection: Connection | None = None

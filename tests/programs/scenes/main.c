@@ -1,6 +1,5 @@
 /* scenes SCENE...: short plays about ranks that are late, gone or of two minds. The last rank is the odd one.
  * Each rank ends with "rank R played", or with the error that it got. */
-#include <keel/keel.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,46 +7,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "stage.h"
+
 /* An all-reduce this large has more rounds than run at once. */
-enum { LARGE = 2500000, PERIOD = 1021, MOST_RANKS = 16 };
+enum { LARGE = 2500000, PERIOD = 1021 };
 
-static struct keel_job *job;
-static struct keel_group *world;
-static struct keel_error err;
-static int rank, size, last;
 static float data[LARGE];
-
-static int check(int rc)
-{
-    if (rc >= 0)
-        return rc;
-    printf("rank %d got error %d: %s\n", rank, rc, err.text);
-    exit(1);
-}
-
-static void expect(bool condition, const char *what)
-{
-    if (!condition) {
-        printf("rank %d: not so: %s\n", rank, what);
-        exit(1);
-    }
-}
-
-static bool next_step(uint64_t steps)
-{
-    uint64_t step;
-    return check(keel_next_step(job, 0, steps, &step, &err)) == KEEL_OK;
-}
-
-static struct keel_group *twin_of_world(void)
-{
-    struct keel_group *group;
-    int all[MOST_RANKS];
-    for (int i = 0; i < size; i++)
-        all[i] = i;
-    check(keel_group_create(job, all, size, &group, &err));
-    return group;
-}
 
 static void sum(size_t count)
 {
@@ -84,100 +49,6 @@ static void pause_for_the_test(void)
 {
     printf("rank %d pauses\n", rank);
     await_file("go");
-}
-
-/* Even and odd ranks use the two groups in opposite orders, and so do the two ends of each message. */
-static void tell_apart(struct keel_group *const twins[2])
-{
-    static const int marks[] = {1, 100};
-    struct keel_request *requests[6], **next = requests;
-    int sums[2], heard[2];
-    for (int turn = 0; turn < 2; turn++) {
-        int i = (turn + rank) % 2;
-        check(keel_allreduce(twins[i], &marks[i], &sums[i], 1, KEEL_INT32, KEEL_SUM, next++, &err));
-        check(keel_send(twins[turn], &marks[turn], 1, KEEL_INT32, (rank + 1) % size, 0, next++, &err));
-        check(keel_recv(twins[!turn], &heard[!turn], 1, KEEL_INT32, (rank + last) % size, 0, next++, &err));
-    }
-    while (next > requests)
-        check(keel_wait(*--next, -1, &err));
-    expect(sums[0] == size && sums[1] == 100 * size, "twins' sums are told apart");
-    expect(heard[0] == 1 && heard[1] == 100, "twins' messages are told apart");
-}
-
-static void twins_in_the_loop(void)
-{
-    while (next_step(3)) {
-        struct keel_group *twins[] = {twin_of_world(), twin_of_world()};
-        tell_apart(twins);
-        keel_group_destroy(twins[0]);
-        keel_group_destroy(twins[1]);
-    }
-}
-
-/* On 6 ranks. XXH3 gives these lists one hash if its seeds are their ordinals: the first group of one list,
- * and the second of the other. Ranks 1 and 3 come first, then those that are in both. */
-static void lookalikes(void)
-{
-    static const int lists[2][4] = {{0, 5, 2, 4}, {3, 5, 1, 4}}, expected[] = {11, 13};
-    static const int turns[2][6] = {{2, -1, 2, -1, 1, 1}, {-1, 0, -1, 0, 2, 2}};
-    struct keel_group *groups[2] = {NULL};
-    struct keel_request *requests[2] = {NULL};
-    int sums[2] = {0};
-    for (int i = 0; i < 2; i++)
-        for (int made = 0; turns[i][rank] >= 0 && made <= i; made++)
-            check(keel_group_create(job, lists[i], 4, &groups[i], &err));
-    for (int turn = 0; turn < 3; turn++) {
-        check(keel_barrier(world, NULL, &err));
-        for (int i = 0; i < 2; i++)
-            if (turns[i][rank] == turn)
-                check(
-                    keel_allreduce(groups[i], &rank, &sums[i], 1, KEEL_INT32, KEEL_SUM, &requests[i], &err));
-    }
-    for (int i = 0; i < 2; i++)
-        if (turns[i][rank] >= 0)
-            expect(check(keel_wait(requests[i], -1, &err)) == KEEL_OK && sums[i] == expected[i],
-                   "a sum is of the group's own members");
-}
-
-/* The last rank fails in the first try of step 0. Returns whether this is that try. */
-static bool fails_once(bool dies)
-{
-    if (keel_step_repeated(job))
-        return false;
-    if (keel_barrier(world, NULL, &err) != KEEL_OK || rank != last)
-        return true;
-    if (dies)
-        raise(SIGKILL);
-    keel_report_error(job, KEEL_LINK_ERROR, "as planned", &err);
-    return true;
-}
-
-/* Survivors keep their twins, or leave them lying and make new ones. */
-static void twins_across_a_fault(bool dies, bool kept)
-{
-    struct keel_group *twins[2] = {NULL};
-    while (next_step(1)) {
-        for (int i = 0; i < 2; i++)
-            if (!twins[i] || !kept)
-                twins[i] = twin_of_world();
-        if (!fails_once(dies))
-            tell_apart(twins);
-    }
-}
-
-static void twins_after_a_retry(void)
-{
-    twins_across_a_fault(false, true);
-}
-
-static void twins_after_a_death(void)
-{
-    twins_across_a_fault(true, true);
-}
-
-static void new_twins_after_a_death(void)
-{
-    twins_across_a_fault(true, false);
 }
 
 /* One child ends as a program does, and one keeps its copies of the connections. */
@@ -332,17 +203,9 @@ static void gone(void)
         sum(1);
 }
 
-static const struct {
-    const char *name;
-    void (*play)(void);
-} scenes[] = {
+static const struct scene scenes[] = {
     {"all-but-all-to-all", all_but_all_to_all},
     {"pause", pause_for_the_test},
-    {"twins-in-the-loop", twins_in_the_loop},
-    {"twins-after-a-retry", twins_after_a_retry},
-    {"twins-after-a-death", twins_after_a_death},
-    {"new-twins-after-a-death", new_twins_after_a_death},
-    {"lookalikes", lookalikes},
     {"forks", forks},
     {"destroy-early", destroy_early},
     {"destroy-while-sending", destroy_while_sending},
@@ -356,7 +219,15 @@ static const struct {
     {"never-sent", never_sent},
     {"never-received", never_received},
     {"gone", gone},
+    {NULL, NULL},
 };
+
+static const struct scene *find(const struct scene *scene, const char *name)
+{
+    while (scene->name && strcmp(scene->name, name) != 0)
+        scene++;
+    return scene;
+}
 
 int main(int argc, char **argv)
 {
@@ -368,10 +239,11 @@ int main(int argc, char **argv)
     last = size - 1;
     expect(size <= MOST_RANKS, "the world is small enough");
     for (int word = 1; word < argc; word++) {
-        size_t i = 0;
-        while (strcmp(scenes[i].name, argv[word]) != 0)
-            expect(++i < sizeof scenes / sizeof *scenes, "the scene exists");
-        scenes[i].play();
+        const struct scene *scene = find(scenes, argv[word]);
+        if (!scene->name)
+            scene = find(twin_scenes, argv[word]);
+        expect(scene->name, "the scene exists");
+        scene->play();
     }
     keel_leave(job);
     printf("rank %d played\n", rank);
