@@ -69,6 +69,26 @@ def test_another_model_is_refused_by_name(run, saved, change, words):
     assert words in (message := job.events("fault")[0]["message"]) and saved.name in message
 
 
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("wider", "size mismatch for module.3.weight"),
+        pytest.param("deeper", "module.7.weight", marks=pytest.mark.soak),
+    ],
+)
+def test_ddp_leaves_it_to_keel_to_refuse_another_model_at_the_same_size(run, saved, change, words):
+    job = run("-n", 3, "--resume", saved, SCRIPT, 8, change, status=1)
+    assert faults(job) == [("mismatch", [])] and len(job.events("started")) == 3
+    assert words in (message := job.events("fault")[0]["message"]) and saved.name in message
+
+
+@pytest.mark.soak
+def test_a_model_with_other_strides_resumes_and_recovers(run, saved, tmp_path):
+    (tmp_path / "kill-6").touch()
+    job = run("-n", 3, "--resume", saved, SCRIPT, 8, "strides", cwd=tmp_path)
+    assert "rank 0 began at 4" in job.stdout and strategies(job) == ["replace"]
+
+
 def test_a_pickle_may_name_only_what_is_trusted():
     import torch
 

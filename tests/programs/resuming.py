@@ -33,10 +33,12 @@ def make_model(change):
     )
     model.extend([nn.Linear(width, width), nn.Linear(width, width)])
     model[6].weight = model[5].weight
+    if change == "deeper":
+        model.append(nn.Linear(width, width))
     model.register_buffer(
         "scale", torch.ones(3, dtype=torch.float16 if change == "dtype" else torch.bfloat16)
     )
-    return model.to(memory_format=torch.channels_last)
+    return model if change == "strides" else model.to(memory_format=torch.channels_last)
 
 
 def digest(tensors):

@@ -10,6 +10,7 @@ import functools
 import gc
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,7 @@ from torch._compile import _disable_dynamo
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from keel import _job, _lib
 from keel.torch._backend import backend_of
 
 # Each wrapper, oldest first, with the parameters that were trainable when it was made: it reduces those.
@@ -29,9 +31,28 @@ def _note(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> 
         _made[parent] = {parameter for parameter in child.parameters() if parameter.requires_grad}
 
 
+_verify = c10d._verify_params_across_processes
+
+
+def _verify_unless_recorded(group: dist.ProcessGroup, *arguments: Any, **keywords: Any) -> None:
+    """After a resume, DDP's check compares this model with the checkpoint's, and would blame rank 0.
+
+    Loading the state tells whether the two fit, and names what does not.
+    """
+    try:
+        _verify(group, *arguments, **keywords)
+    except RuntimeError as error:
+        differs = "appears not to match" in str(error) or "expects same model" in str(error)
+        if not (
+            differs and backend_of(group) and _lib.library().keel_binding_replaying(_job.current().handle)
+        ):
+            raise
+
+
 def register() -> None:
-    """Scripts may list only the inner module in their state, so wrappers are noted as they are made."""
+    # Scripts may list only the inner module in their state, so wrappers are noted as they are made.
     torch.nn.modules.module.register_module_module_registration_hook(_note)
+    dist._verify_params_across_processes = _verify_unless_recorded  # type: ignore[attr-defined, assignment]
 
 
 def _reverse(layout: torch.Tensor, is_order: bool) -> None:
