@@ -63,6 +63,12 @@ def test_a_progress_bar_moves(start):
     job.wait_for(lambda: raw(job) == b"10%\r", "the bar")
 
 
+def test_messages_and_quotes_stay_clear_of_a_progress_bar(run):
+    job = run(*shell(r"printf '\r10%%\r20%%\r' >&2; exit 3"), status=1)
+    shown = (job.folder / "stderr").read_bytes()
+    assert b"\r10%\r20%\r\nkeel: rank 0 " in shown and b"\n  | 20%\r\n" in shown
+
+
 def test_any_bytes_pass_unchanged(run):
     job = run(*python(r"os.write(1, b'\xff\xfe\0\xc3\r\n'); os._exit(3)"), status=1)
     written = kept(job, "rank-0.0.log").read_bytes().partition(b"keel: a fault in the job: ")[0]

@@ -201,6 +201,15 @@ static void supervise(struct keel_agent *agent)
     keel_leftovers_sweep(&inherited, KEEL_TIME_TO_DIE);
 }
 
+/* What a terminal would show of a line that a progress bar has drawn over. */
+static const char *last_drawn(const char *line)
+{
+    for (const char *at = line; (at = strchr(at, '\r'));)
+        if (*++at && *at != '\r')
+            line = at;
+    return line;
+}
+
 static void show_last_output(struct keel_agent *agent, int rank)
 {
     char tail[KEEL_TAIL_SIZE], quoted[KEEL_TAIL_SIZE + 8];
@@ -215,7 +224,7 @@ static void show_last_output(struct keel_agent *agent, int rank)
     keel_agent_say(agent, KEEL_INFO, "the last output of rank %d, from %s/rank-%d.%d.log:", world_rank,
                    agent->job_dir_path, world_rank, agent->ranks[rank].starts - 1);
     for (char *rest = tail + start, *line; (line = strsep(&rest, "\n")) && (rest || *line);) {
-        snprintf(quoted, sizeof quoted, "  | %s\n", line);
+        snprintf(quoted, sizeof quoted, "  | %s\n", last_drawn(line));
         keel_output_say(agent->output, quoted);
     }
 }

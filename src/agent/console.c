@@ -31,6 +31,7 @@ struct keel_console {
     struct chunk *first, *last;
     size_t queued;
     bool closing;
+    bool in_bar; /* the last text ended with a carriage return, as a progress bar's does */
 };
 
 /* Up to PIPE_BUF bytes reach a pipe in one piece, so other writers get in only between lines. */
@@ -140,6 +141,7 @@ static bool enqueue(struct keel_console *console, struct chunk *chunk)
         console->moved_ns = keel_now();
     *(console->first ? &console->last->next : &console->first) = chunk;
     console->last = chunk;
+    console->in_bar = chunk->size > 0 && chunk->text[chunk->size - 1] == '\r';
     console->queued += sizeof *chunk + chunk->size;
     pthread_cond_broadcast(&console->changed);
     pthread_mutex_unlock(&console->lock);
@@ -154,6 +156,11 @@ bool keel_console_write(struct keel_console *console, const char *prefix, const 
 
 void keel_console_insist(struct keel_console *console, const char *text)
 {
+    pthread_mutex_lock(&console->lock);
+    bool in_bar = console->in_bar;
+    pthread_mutex_unlock(&console->lock);
+    if (in_bar)
+        enqueue(console, make_chunk("", "\n", 1));
     enqueue(console, make_chunk("", text, strlen(text)));
 }
 

@@ -13,7 +13,7 @@ struct keel_console *keel_console_open(int fd);
 /* Queue the lines, each with `prefix` before it. Returns false if they were dropped. */
 bool keel_console_write(struct keel_console *console, const char *prefix, const char *lines, size_t size);
 
-/* Queue the text however full the queue is. */
+/* Queue the text on a line of its own, however full the queue is. */
 void keel_console_insist(struct keel_console *console, const char *text);
 
 /* Wait until all is written, or the reader has taken nothing for `patience_ns`: then this returns false. */
