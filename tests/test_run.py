@@ -171,6 +171,11 @@ def test_ttp_log_level_quietens_agent_and_ranks(run):
     assert logs(job) == {"ttp_log.log": set()}
 
 
+def test_a_script_that_is_not_executable_needs_its_interpreter(run, tmp_path):
+    (tmp_path / "train.sh").touch()
+    assert "put its interpreter before it" in run("train.sh", cwd=tmp_path, status=2).stderr
+
+
 def test_ttp_log_stdout_prints_the_log(run):
     job = run("-n", 2, *TRAIN, 2, env={"TTP_LOG_STDOUT": 1})
     assert (writers(job.stdout), logs(job)) == ({"agent", "rank 0", "rank 1"}, {})

@@ -35,13 +35,21 @@ static char *search_path(const char *name)
     }
 }
 
+static const char *advice_for(const char *name)
+{
+    int cause = obstacle(name);
+    if (cause == EACCES)
+        return "; the file in this directory is not executable, so put its interpreter before it";
+    return cause == 0 ? "; put ./ before it to run the file in this directory" : "";
+}
+
 static int find_program(const char *name, char **path_out, struct keel_error *err)
 {
     if (!strchr(name, '/')) {
         if ((*path_out = search_path(name)))
             return KEEL_OK;
         return keel_fail(err, KEEL_EINVAL, "cannot run %s: command not found%s", *name ? name : "\"\"",
-                         obstacle(name) == 0 ? "; put ./ before it to run the file in this directory" : "");
+                         advice_for(name));
     }
     int cause = obstacle(name);
     if (cause)
