@@ -33,7 +33,9 @@ def enter_namespaces():
     trial = subprocess.run([*unshare, "true"], capture_output=True, text=True)
     if trial.returncode != 0:
         raise Unavailable(f"cannot make mount and process namespaces: {trial.stderr.strip()}")
-    os.execve(unshare[0], [*unshare, sys.executable, *sys.argv], os.environ | {"TEST_OWN_NAMESPACES": "1"})
+    # The first process inherits the ranks of killed agents. A shell reaps them.
+    command = *unshare, "sh", "-c", '"$@"; exit', "sh", sys.executable, *sys.argv
+    os.execve(unshare[0], command, os.environ | {"TEST_OWN_NAMESPACES": "1"})
 
 
 def play(plan):

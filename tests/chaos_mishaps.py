@@ -45,7 +45,7 @@ def until_stuck(plan):
 
 
 def below_agents(job):
-    return [pid for node in running_nodes(job) for pid in children(job[node].process.pid)]
+    return children(*(job[node].process.pid for node in running_nodes(job)))
 
 
 def ranks(job):

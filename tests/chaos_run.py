@@ -35,6 +35,7 @@ class Harm:
     ends_job: bool = False
     disk: bool = False
     outside_loop: bool = False
+    overlong: bool = False
 
 
 class Starvation:
@@ -117,7 +118,8 @@ class Run(contextlib.ExitStack):
 
     def _may_end(self):
         harm = self._harm
-        return harm.ends_job or harm.outside_loop or 2 * len(harm.nodes) >= self.plan.workers
+        too_much = 2 * len(harm.nodes) >= self.plan.workers or (harm.nodes and harm.overlong)
+        return harm.ends_job or harm.outside_loop or too_much
 
     def _mount(self, name, size):
         (disk := self.folder / name).mkdir()
@@ -162,14 +164,19 @@ class Run(contextlib.ExitStack):
     def _play_round(self, blows):
         """The pauses only choose the instants."""
         turns = [(blow.begins, 0, blow) for blow in blows] + [(blow.ends, 1, blow) for blow in blows]
-        under_way, now = {}, 0
+        under_way, began, now = {}, {}, 0
         for at, is_end, blow in sorted(turns, key=lambda turn: turn[:2]):
             self._pause(at - now)
             now = at
             if is_end:
                 self.note(f"{blow.mishap} ends")
                 next(under_way.pop(blow), None)
+                # An overloaded machine can keep a node away for longer than the job is to wait for it.
+                if blow.ends - blow.begins < REPLACE_TIMEOUT < time.monotonic() - began[blow]:
+                    self._harm.overlong = True
+                    self.tally["outcome", "faults that the machine drew out past the timeout"] += 1
                 continue
+            began[blow] = time.monotonic()
             under_way[blow] = MISHAPS[blow.mishap].strike(self, random.Random(blow.seed))
             self.callback(under_way[blow].close)
             victim = next(under_way[blow], None)
