@@ -14,7 +14,7 @@ pytestmark = pytest.mark.torch
 
 RANKS, STEPS = 3, 9
 TRAINING, IN_A_STEP = SCRIPTS / "inner_training.py", SCRIPTS / "torch_backend" / "in_a_step.py"
-IN_FLIGHT = SCRIPTS / "inner_in_flight.py"
+IN_FLIGHT, UNANSWERED = SCRIPTS / "inner_in_flight.py", SCRIPTS / "inner_unanswered.py"
 ENV = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 CHECKS = [
     "like_gloo.check_random_calls",
@@ -36,6 +36,10 @@ WORKS = [
         "polling_alone_ends_an_operation",
         "a_wait_that_times_out_can_be_repeated",
         "futures",
+        "a_callback_may_wait_for_another_future",
+        "futures_of_messages_end_in_any_order",
+        "autograd_does_not_see_a_collective",
+        "a_reduce_scatter_in_inference_mode",
         "a_barrier_delivers_the_results_of_dropped_works",
         "a_dropped_work_keeps_its_tensor_alive",
         "messages",
@@ -115,6 +119,21 @@ def test_a_kill_in_the_middle_of_a_large_transfer_replaces_one_rank(run, inside)
     assert faults(job) == [("killed", [2])] * 3 and starts(job) == [1, 1, 4]
     # The states are 0, 1, 2, then 2, 2, 4, then 5, 5, 7. The last step exchanges these plus 1, and adds 4.
     assert results(job, RANKS) == dict.fromkeys(range(RANKS), "step 3 10 10 10 10 12 12")
+
+
+def test_operations_that_nobody_answers_hold_up_no_exit_and_no_recovery(run, inside):
+    if inside.library != "gloo":
+        pytest.skip("with NCCL, a receive waits for its sender")
+    job = run(*inside.command(UNANSWERED, inside.device, "raises", "chained", "destroyed"), env=inside.env)
+    assert faults(job) == [("exited", [2]), ("killed", [2])] and starts(job) == [1, 1, 3]
+
+
+@pytest.mark.soak
+def test_a_wait_for_the_future_of_a_message_shows_who_is_stuck(run, inside):
+    if inside.library != "gloo":
+        pytest.skip("with NCCL, a future does not make the host wait")
+    job = run(*inside.command("--stuck-after", "8s", UNANSWERED, inside.device, "sleeps"), env=inside.env)
+    assert faults(job) == [("stuck", [2])] and starts(job) == [1, 1, 2]
 
 
 def check_in_a_step(run, inside, checks, **variables):

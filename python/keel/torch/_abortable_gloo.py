@@ -18,6 +18,7 @@ from keel import _gloo
 from keel.torch._tensors import Tensors, copy_back, tensors_in
 
 _WAITER = "keel-gloo"
+_ABORTED = "its communicator has been aborted"
 _SECONDS_TO_END = 0.5
 
 
@@ -89,7 +90,7 @@ class AbortableGloo:
         work = _Work(outputs, self._device)
         with self._lock:
             if self._is_closed:
-                raise dist.DistBackendError("its communicator has been aborted")
+                raise dist.DistBackendError(_ABORTED)
             try:
                 launched = getattr(self._backend, name)(*copies)
             except RuntimeError as error:
@@ -105,9 +106,10 @@ class AbortableGloo:
     def _await(self, work: _Work, launched: dist.Work, results: Tensors) -> None:
         """Its `self` keeps the backend alive, whose destructor would wait for the operation."""
         try:
-            launched.wait()
-        except RuntimeError as error:
-            work.end([], str(error))
+            with torch.inference_mode():  # A wait may write to copies that were made in this mode.
+                launched.wait()
+        except Exception as error:
+            work.end([], str(error) or repr(error))
         else:
             work.end(results)
         with self._lock:
@@ -118,8 +120,12 @@ class AbortableGloo:
         with self._lock:
             self._is_closed, waiters = True, dict(self._waiters)
         unended = [waiter for work, waiter in waiters.items() if not work.is_completed()]
-        for work in waiters:
-            work.end([], "its communicator has been aborted")
+        # Each in a thread of its own, since the callback of one may wait for another.
+        enders = [threading.Thread(None, work.end, _WAITER, ([], _ABORTED), daemon=True) for work in waiters]
+        for ender in enders:
+            ender.start()
+        for ender in enders:
+            ender.join()
         return unended
 
     def shutdown(self) -> None:

@@ -105,6 +105,8 @@ class Connection:
         self.backend: Any = None
         self._patience = _progress.patience(timeout)
         self._aborting: threading.Thread | None = None
+        self.is_dropped = False
+        """The script has destroyed its group or is ending, so no fault is behind what fails now."""
         _raise_any_fault()
         close_stale()
         plugin, is_nccl = find_library(library), library.startswith("nccl")
@@ -172,11 +174,12 @@ class Connection:
     def fail(self, cause: object) -> NoReturn:
         """Raise the fault behind a failure of the library. If there is none, the failure is one."""
         deadline = time.monotonic() + (_SECONDS_TO_EXPLAIN if _job.has_agent() else 0)
-        while epoch(self.epoch, _lib.WAIT_SLICE_MS) == self.epoch and time.monotonic() < deadline:
-            pass
+        while not self.is_dropped and time.monotonic() < deadline:
+            if epoch(self.epoch, _lib.WAIT_SLICE_MS) != self.epoch:
+                break
         _raise_any_fault()
         text = f"{self.library} has failed: {cause}"
-        if not self.is_stale() and _job.has_agent() and is_in_step():
+        if not self.is_dropped and not self.is_stale() and _job.has_agent() and is_in_step():
             keel.report_error("link", text[:800])
         raise _lib.Error(text)
 
@@ -276,6 +279,8 @@ def _abort_all() -> None:
     """A library's destructor waits for its operations, and the other ranks for this process to end."""
     if _watcher and _watcher.is_alive():  # It is not in a forked child.
         for connection in list(_open):
+            connection.is_dropped = True
+            connection.pending.clear()  # Their announcements may never be answered.
             connection.abort()
         for connection in list(_open):
             connection.close(orderly=False)

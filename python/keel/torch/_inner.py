@@ -159,5 +159,6 @@ class Inner:
             self.settle_collectives()
         self._announcer.close()
         if self._connection:
+            self._connection.is_dropped = True
             self._connection.close(orderly=orderly and not self._connection.is_stale())
         self._connection, self._carries_messages_in = None, 0

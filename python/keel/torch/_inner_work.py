@@ -146,6 +146,8 @@ class InnerWork(dist.Work):
             announced = self._announced[-1] if self._announced else Work(None, [])
             self._future = announced.get_future().then(lambda _: self.result())
         elif self._future is None and self._launched is not None:
+            if self._announced:
+                self._announced[-1].get_future()  # A thread then waits where the board shows it.
             # A future of the library's knows its streams, and passes them on.
             self._future = self._launched.get_future().then(self._pass_on)
         assert self._future is not None

@@ -70,7 +70,7 @@ def copy_back(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
     # Any thread may get here, and only this mode may write to both parameters and inference tensors.
     with torch.inference_mode():
         for tensor, copy in pairs:
-            tensor.copy_(copy)
+            tensor.data.copy_(copy)  # As with NCCL, autograd is not to see a change.
 
 
 class Buffer:

@@ -141,6 +141,20 @@ class Batch(dist.Work):
         return torch.futures.collect_all(futures).then(lambda _: self.result())
 
 
+_COMPLETER = "keel-futures"
+_Futures = queue.Queue[tuple[Work, torch.futures.Future[None]] | None]
+
+
+def _complete_next(futures: _Futures) -> bool:
+    if not (item := futures.get()):
+        return False
+    item[0].settle()
+    item[1].set_result(None)
+    del item
+    futures.task_done()
+    return True
+
+
 class Lane:
     """One group's unfinished collectives, which end in order, or its unfinished messages, which need not."""
 
@@ -149,7 +163,8 @@ class Lane:
         # The library uses an operation's tensors until it ends, even if the script has dropped the Work.
         self._held: dict[Work, None] = {}
         self._sweep_at = 1
-        self._futures: queue.Queue[tuple[Work, torch.futures.Future[None]] | None] = queue.Queue()
+        self._futures: _Futures = queue.Queue()
+        self._futures_apart: _Futures = queue.Queue()  # Each has a thread of its own.
         self._thread: threading.Thread | None = None
         _lanes.append(self)
 
@@ -187,6 +202,7 @@ class Lane:
 
     def settle_futures(self) -> None:
         self._futures.join()
+        self._futures_apart.join()
 
     def settle_operations(self) -> None:
         for work in list(self._held):
@@ -194,22 +210,25 @@ class Lane:
 
     def complete_later(self, work: Work, ended: torch.futures.Future[None]) -> None:
         """Nobody else waits for the operation behind a future, so a thread does, from the first on."""
+        # A message must not wait its turn, nor a future that a callback asks for, and may wait for.
+        if not self._ordered or threading.current_thread().name == _COMPLETER:
+            threading.Thread(None, _complete_next, _COMPLETER, (self._futures_apart,), daemon=True).start()
+            self._futures_apart.put((work, ended))
+            return
         if self._thread is None:
-            self._thread = threading.Thread(target=self._complete, name="keel-futures", daemon=True)
+            self._thread = threading.Thread(target=self._complete, name=_COMPLETER, daemon=True)
             self._thread.start()
         self._futures.put((work, ended))
 
     def _complete(self) -> None:
-        while item := self._futures.get():
-            item[0].settle()
-            item[1].set_result(None)
-            del item
-            self._futures.task_done()
+        while _complete_next(self._futures):
+            pass
 
     def close(self) -> None:
         """Call this once the group is destroyed, which has ended every operation."""
         _lanes.remove(self)
         self.settle_operations()
+        self._futures_apart.join()
         if self._thread is not None:
             self._futures.put(None)
             self._thread.join()

@@ -1,5 +1,6 @@
 """Operations in progress: waits, futures, messages, and a Work that the script drops."""
 
+import functools
 import gc
 import weakref
 from datetime import timedelta
@@ -56,6 +57,43 @@ def check_futures():
             "future", lambda: dist.all_reduce(tensor, async_op=True), dist.Work.get_future
         )
         same(work.get_future().then(lambda done: done.value()[0] * 2).wait(), total((5, 3)) * 2)
+
+
+def check_a_callback_may_wait_for_another_future():
+    """As PowerSGD's hook does. Rank 0 is late for both operations, so neither has ended when it is asked."""
+
+    def sum_again(done):
+        start = functools.partial(dist.all_reduce, done.value()[0], async_op=True)
+        return start_late_on_rank_0("second", start, dist.Work.get_future).get_future().wait()[0]
+
+    chained, start = [], functools.partial(dist.all_reduce, values(RANK, (7,)), async_op=True)
+    work = start_late_on_rank_0(
+        "first", start, lambda work: chained.append(work.get_future().then(sum_again))
+    )
+    same((chained[0] if chained else work.get_future().then(sum_again)).wait(), total((7,)) * SIZE)
+
+
+def check_futures_of_messages_end_in_any_order():
+    late, early = (dist.irecv(torch.zeros(1), PREVIOUS, tag=tag).get_future() for tag in (1, 2))
+    for tag, future in (2, early), (1, late):
+        dist.all_reduce(torch.zeros(1))
+        dist.send(torch.tensor([float(tag)]), NEXT, tag=tag)
+        assert future.wait()[0].item() == tag
+
+
+def check_autograd_does_not_see_a_collective():
+    """Megatron's layers sum a tensor in place that the graph may hold."""
+    for lay_out in torch.clone, strided:
+        saved = lay_out(values(RANK, (5, 3))).requires_grad_().exp()
+        dist.all_reduce(saved.detach())
+        saved.sum().backward()
+
+
+def check_a_reduce_scatter_in_inference_mode():
+    with torch.inference_mode():
+        part = values(0, (3,))
+        dist.reduce_scatter_single(part, values(RANK, (3,)).repeat(SIZE))
+        same(part, total((3,)))
 
 
 def check_a_result_that_cannot_be_stored_fails_its_future():
