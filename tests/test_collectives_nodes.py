@@ -120,6 +120,10 @@ def test_groups_with_like_lists_share_no_memory(play):
         ("one-kept-before-a-new-twin", ["restart"]),
         ("one-kept-behind-a-new-twin", ["restart"]),
         ("twins-in-turn", ["replace", "restart"]),
+        soak("one-kept-of-two", ["restart"]),
+        soak("new-twin-of-a-destroyed-one", ["restart"]),
+        soak("slow-replacement", ["replace"]),
+        soak("only-messages", ["replace"]),
     ],
 )
 def test_twins_stay_apart_after_a_recovery(cluster, ranks, scene, expected):

@@ -64,6 +64,7 @@ int keel_group_open(struct keel_engine *engine, const int *ranks, int size, uint
     memcpy(group->members, ranks, list_size);
     pthread_mutex_lock(&engine->lock);
     if ((group->twins = keel_engine_twins(engine, group->key))) {
+        group->made_in = engine->stamp;
         group->next = engine->groups;
         engine->groups = group;
     }
@@ -119,6 +120,7 @@ void keel_group_destroy(struct keel_group *group)
     keel_error_set(&why, KEEL_EINVAL, "the group was destroyed before the operation ended");
     pthread_mutex_lock(&engine->lock);
     keel_group_unmap(group, &why);
+    keel_group_unname(group);
     struct keel_group **link = &engine->groups;
     while (*link != group)
         link = &(*link)->next;

@@ -76,8 +76,10 @@ struct keel_group {
     uint64_t name; /* once it is `named` in the epoch: the same on all members, and no other group's */
     bool named;
     struct keel_twins *twins;
-    bool in_doubt;        /* made beside a twin from an earlier epoch, and no collective has ended in it */
-    int64_t doubt_due_ns; /* 0 until a wait in it has found nothing */
+    uint32_t made_in; /* the engine's stamp */
+    bool in_doubt;    /* it has or had a twin from an earlier epoch, and no collective has ended in it */
+    /* Since an operation last ended in it: when a wait last found nothing, or 0, and for how long it has. */
+    int64_t doubted_at_ns, doubted_ns;
     size_t capacity;
     struct keel_segment segment; /* one ring for each member */
     struct keel_stager stager;
@@ -183,6 +185,8 @@ void keel_engine_show_wait(struct keel_engine *engine, enum keel_wait kind,
                            const struct keel_request *request);
 void keel_engine_show_rank(struct keel_engine *engine, int peer);
 void keel_engine_hide_wait(struct keel_engine *engine);
+/* Whether `peer` waits too, and whom that waits for, and so on up to the first rank of another node. */
+bool keel_engine_sees_waiting(const struct keel_engine *engine, int peer, int64_t now);
 void keel_engine_on_pong(struct keel_engine *engine, int sender);
 
 /* monitor.c. A wait is about to sleep, and the monitor is on. */
@@ -201,10 +205,11 @@ struct keel_twins *keel_engine_twins(struct keel_engine *engine, uint64_t key); 
 void keel_engine_free_twins(struct keel_engine *engine);
 void keel_engine_forget_names(struct keel_engine *engine);
 void keel_group_name_as_new(struct keel_group *group);
+void keel_group_unname(struct keel_group *group); /* as it is destroyed */
 /* For a group that has a twin, this asks that all ranks start again, and fails once the epoch is over. */
 int keel_group_name_at_use(struct keel_group *group, struct keel_error *err);
 /* A wait in a group that is `in_doubt` has found nothing. */
-void keel_group_doubt(struct keel_group *group);
+void keel_group_doubt(struct keel_group *group, int awaited);
 
 /* group.c. A group is mapped once it has its name. */
 int keel_group_map(struct keel_group *group, struct keel_error *err);

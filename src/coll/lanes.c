@@ -63,8 +63,10 @@ void keel_request_finish(struct keel_request *request, int status)
     lane_remove(request->lane, request);
     if (request->in_offsets)
         free(request->in_offsets);
-    if (status == KEEL_OK && request->op.kind < KEEL_CALL_SEND)
-        request->group->in_doubt = false;
+    if (status == KEEL_OK && request->group->in_doubt) {
+        request->group->in_doubt = request->op.kind >= KEEL_CALL_SEND; /* A message involves only two. */
+        request->group->doubted_at_ns = 0;
+    }
     if (status == KEEL_OK && request->op.on_success)
         request->op.on_success(request->op.context, request->op.out);
     keel_page_note_finish(request->engine->page, request->note, status != KEEL_OK, request->brief);

@@ -11,8 +11,9 @@
 #include "base/clock.h"
 #include "base/error.h"
 
-/* A member that takes longer over its first call costs one needless restart. */
+/* A late rank that hides behind a waiting one of another node costs one needless restart after this. */
 #define DOUBT_FOR (10 * KEEL_SECOND)
+#define LONGEST_GAP KEEL_SECOND
 #define ASK_EVERY_MS 200
 
 /* The groups that have one key. */
@@ -20,6 +21,9 @@ struct keel_twins {
     struct keel_twins *next;
     uint64_t key;
     uint64_t named, kept; /* in this epoch, and from earlier ones */
+    /* One was destroyed after the step that made it: at any time, and before this epoch. A replacement may
+     * make it again, only to destroy it. */
+    bool outlived, outlived_before;
 };
 
 struct keel_twins *keel_engine_twins(struct keel_engine *engine, uint64_t key)
@@ -42,8 +46,10 @@ void keel_engine_free_twins(struct keel_engine *engine)
 
 void keel_engine_forget_names(struct keel_engine *engine)
 {
-    for (struct keel_twins *twins = engine->twins; twins; twins = twins->next)
+    for (struct keel_twins *twins = engine->twins; twins; twins = twins->next) {
         twins->named = twins->kept = 0;
+        twins->outlived_before = twins->outlived;
+    }
     for (struct keel_group *group = engine->groups; group; group = group->next) {
         group->named = group->in_doubt = false;
         group->twins->kept++;
@@ -54,12 +60,18 @@ static void name(struct keel_group *group)
 {
     group->name = (group->key + group->twins->named++) * KEEL_CHANNELS;
     group->named = true;
+    group->doubted_at_ns = 0;
 }
 
 void keel_group_name_as_new(struct keel_group *group)
 {
-    group->in_doubt = group->twins->kept > 0;
+    group->in_doubt = group->twins->kept > 0 || group->twins->outlived_before;
     name(group);
+}
+
+void keel_group_unname(struct keel_group *group)
+{
+    group->twins->outlived |= group->made_in != group->lane.engine->stamp;
 }
 
 /* It is repeated, as a controller may be lost with it. */
@@ -73,6 +85,7 @@ int keel_group_name_at_use(struct keel_group *group, struct keel_error *err)
 {
     struct keel_engine *engine = group->lane.engine;
     if (group->twins->kept <= 1 && group->twins->named == 0) {
+        group->in_doubt = group->twins->outlived_before;
         name(group);
         return KEEL_OK;
     }
@@ -85,13 +98,15 @@ int keel_group_name_at_use(struct keel_group *group, struct keel_error *err)
     return keel_engine_fail_interrupted(engine, err);
 }
 
-void keel_group_doubt(struct keel_group *group)
+/* A member that is in another twin waits too. One that computes is only late. */
+void keel_group_doubt(struct keel_group *group, int awaited)
 {
-    int64_t now = keel_now();
-    if (!group->doubt_due_ns)
-        group->doubt_due_ns = now + DOUBT_FOR;
-    if (now < group->doubt_due_ns)
+    int64_t now = keel_now(), passed_ns = KEEL_LESSER(now - group->doubted_at_ns, LONGEST_GAP);
+    bool counts = group->doubted_at_ns && keel_engine_sees_waiting(group->lane.engine, awaited, now);
+    group->doubted_at_ns = now;
+    group->doubted_ns = counts ? group->doubted_ns + passed_ns : 0;
+    if (group->doubted_ns < DOUBT_FOR)
         return;
-    group->doubt_due_ns = now + ASK_EVERY_MS * KEEL_MS;
+    group->doubted_ns = DOUBT_FOR - ASK_EVERY_MS * KEEL_MS;
     ask_for_restart(group->lane.engine);
 }

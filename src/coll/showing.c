@@ -8,6 +8,8 @@
 
 #define PING_AFTER (100 * KEEL_MS)
 #define PING_AGAIN KEEL_SECOND
+/* A rank that waits looks, and answers, several times within this. */
+#define TIME_TO_LOOK (2 * KEEL_SECOND)
 
 static void ping_if_due(struct keel_engine *engine, int peer, int64_t now)
 {
@@ -65,6 +67,23 @@ void keel_engine_show_wait(struct keel_engine *engine, enum keel_wait kind,
 void keel_engine_show_rank(struct keel_engine *engine, int peer)
 {
     show(engine, KEEL_WAIT_PEER, peer, false);
+}
+
+bool keel_engine_sees_waiting(const struct keel_engine *engine, int peer, int64_t now)
+{
+    const struct keel_page *waiter = engine->page;
+    for (int hops = 0; hops < engine->board->ranks; hops++) {
+        const struct keel_page *page = keel_board_page(engine->board, peer);
+        if (!page) {
+            int64_t pinged_ns = waiter->wait.pinged_ns;
+            return !pinged_ns || now - pinged_ns < TIME_TO_LOOK;
+        }
+        if (page->wait.kind == KEEL_WAIT_NONE || now - page->wait.looked_ns >= TIME_TO_LOOK)
+            return false;
+        waiter = page;
+        peer = page->wait.awaited;
+    }
+    return true;
 }
 
 void keel_engine_hide_wait(struct keel_engine *engine)

@@ -159,7 +159,7 @@ static bool progress_watching(struct keel_request *request)
     if (!moved && request->status == KEEL_PENDING)
         keel_engine_show_wait(engine, KEEL_WAIT_PEER, request);
     if (request->status == KEEL_PENDING && request->group->in_doubt)
-        keel_group_doubt(request->group);
+        keel_group_doubt(request->group, request->lane->awaited);
     if (engine->checks.monitor_ns && request->status == KEEL_PENDING)
         keel_request_monitor(request);
     return moved;

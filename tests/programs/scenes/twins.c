@@ -2,6 +2,7 @@
 #include "stage.h"
 
 #include <signal.h>
+#include <unistd.h>
 
 /* Even and odd ranks use the two groups in opposite orders, and so do the two ends of each message. */
 static void tell_apart(struct keel_group *const twins[2])
@@ -155,6 +156,79 @@ static void twins_in_turn(void)
     }
 }
 
+/* A replacement makes both, though the first has had its time. Survivors go on in the second, or in new ones.
+ */
+static void outlive_a_twin(bool kept)
+{
+    struct keel_group *early = NULL, *late = NULL;
+    bool made = false;
+    for (uint64_t step; check(keel_next_step(job, 0, 3, &step, &err)) == KEEL_OK; made = true) {
+        early = made ? early : twin_of_world();
+        if (step == 0) {
+            sum_marks(early, 1);
+        } else {
+            keel_group_destroy(early);
+            early = NULL;
+        }
+        if (step == 2 && fails_once(true))
+            continue;
+        late = late ? late : twin_of_world();
+        sum_marks(late, 100);
+        if (!kept) {
+            keel_group_destroy(late);
+            late = NULL;
+        }
+    }
+}
+
+static void one_kept_of_two(void)
+{
+    outlive_a_twin(true);
+}
+
+static void new_twin_of_a_destroyed_one(void)
+{
+    outlive_a_twin(false);
+}
+
+/* Longer than a rank waits in a group that it doubts. */
+enum { SLOW_SECONDS = 13 };
+
+/* Survivors leave a group lying, and all make it again. */
+static struct keel_group *new_twin_after_a_death(void)
+{
+    struct keel_group *group;
+    do {
+        next_step(1);
+        group = twin_of_world();
+    } while (fails_once(true));
+    return group;
+}
+
+static void slow_replacement(void)
+{
+    struct keel_group *group = new_twin_after_a_death();
+    if (keel_is_replacement(job) && rank == last)
+        sleep(SLOW_SECONDS);
+    sum_marks(group, 1);
+    next_step(1);
+}
+
+/* Rank 0 waits for every message, while their sender mostly waits for rank 1. */
+static void only_messages(void)
+{
+    struct keel_group *group = new_twin_after_a_death();
+    for (int turn = 0, heard; turn < SLOW_SECONDS; turn++) {
+        if (rank == 1)
+            sleep(1);
+        if (rank != 1)
+            check(keel_recv(group, &heard, 1, KEEL_INT32, (rank + last) % size, 0, NULL, &err));
+        if (rank != 0)
+            check(keel_send(group, &turn, 1, KEEL_INT32, (rank + 1) % size, 0, NULL, &err));
+    }
+    next_step(1);
+}
+
 const struct scene twin_scenes[] = {
     {"twins-in-the-loop", twins_in_the_loop},
     {"twins-after-a-retry", twins_after_a_retry},
@@ -164,6 +238,10 @@ const struct scene twin_scenes[] = {
     {"one-kept-before-a-new-twin", one_kept_before_a_new_twin},
     {"one-kept-behind-a-new-twin", one_kept_behind_a_new_twin},
     {"twins-in-turn", twins_in_turn},
+    {"one-kept-of-two", one_kept_of_two},
+    {"new-twin-of-a-destroyed-one", new_twin_of_a_destroyed_one},
+    {"slow-replacement", slow_replacement},
+    {"only-messages", only_messages},
     {"lookalikes", lookalikes},
     {NULL, NULL},
 };
