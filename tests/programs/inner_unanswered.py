@@ -8,7 +8,6 @@ import time
 import gpus
 import torch
 import torch.distributed as dist
-from faults import exit_quickly
 
 import keel.torch
 
@@ -56,4 +55,3 @@ for step in keel.torch.steps(len(scenes), state={}):
             globals()[scenes[step.index]]()
         dist.all_reduce(torch.ones(1, device=device))
 dist.destroy_process_group()
-exit_quickly()
