@@ -84,3 +84,17 @@ def test_ranks_that_fail_alike(run, error, ranks):
     job = run("-n", 3, "--log-dir", "logs", "--", "sh", "-c", script, status=1)
     assert verdict(job.folder / "logs") == ("app-exception", ranks)
     assert "diagnosis" not in job.stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "keel: cannot write a checkpoint: rank 2's shard is not to be seen in a; all nodes must share the "
+        "checkpoint directory",
+        "keel._lib.Error: the script asks to be rank 0 of 3, but is rank 0 of 1",
+    ],
+)
+def test_the_wait_for_node_0_is_no_cause(tmp_path, line):
+    waiting = "keel: waiting for node 0 (127.0.0.1, port 31871: Connection refused)"
+    assert verdict(write(tmp_path / "waits", {"out": [waiting]})) == ("none", [])
+    assert verdict(write(tmp_path / "fails", {"out": [waiting, line]})) == ("bad-config", [])
