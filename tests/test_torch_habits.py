@@ -48,3 +48,25 @@ def test_what_lies_in_the_variables_comes_to_no_harm(run, tmp_path):
     assert [event["exact"] for event in job.events("recovered")] == [True]
     assert sum(file.stat().st_size for file in saved.rglob("*")) < 4 << 20, "a frozen tensor was saved"
     run("-n", 2, "--max-restarts", 0, "--resume", saved, script, 5)
+
+
+EDITED = """
+import os, signal, torch, torch.distributed as dist, keel.torch, recipe
+dist.init_process_group("keel")
+for step in keel.torch.steps(4, state={"x": keel.torch.State(x=torch.zeros(1))}):
+    with step:
+        dist.barrier()
+        if step.index in (1, 3) and dist.get_rank() == 1 and not step.repeated:
+            if step.index == 3:
+                open(recipe.__file__, "w").write("RATE = 0.25")
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.barrier()
+"""
+
+
+def test_a_replacement_that_runs_edited_code_is_not_called_exact(run, tmp_path):
+    (tmp_path / "train.py").write_text(EDITED)
+    (tmp_path / "recipe.py").write_text("RATE = 0.5")
+    job = run("-n", RANKS, tmp_path / "train.py")
+    assert [event["exact"] for event in job.events("recovered")] == [True, False]
+    assert f"{tmp_path}/recipe.py has been written since the job began, and rank 1 now" in job.stderr

@@ -95,6 +95,7 @@ _PLAIN: dict[str, tuple[Any, list[Any]]] = {
     "keel_binding_report_stuck": (None, [_P, c_char_p]),
     "keel_binding_set_foreign": (None, [_P]),
     "keel_binding_set_drifted": (None, [_P]),
+    "keel_binding_date_code": (c_int64, [_P, c_int64]),
     "keel_binding_calls": (c_uint64, [_P]),
     "keel_binding_replaying": (c_bool, [_P]),
     "keel_binding_is_before_loop": (c_bool, [_P]),

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Protocol, Self, TypeVar
 
-from keel import _job, _lib
+from keel import _edits, _job, _lib
 
 _NO_BLOCK = "the body of this loop is not inside `with step:`, so one rank's fault will end the others too"
 
@@ -100,6 +100,7 @@ def _loop(begin: Callable[[], Framework[_Step]], start: int, end: int) -> Iterat
     # The library would take a loop inside another for more steps of that one.
     if not library.keel_binding_is_before_loop(job.handle):
         raise _lib.Error("a job has one loop over steps, and this is a second; count epochs from step.index")
+    _edits.check(job)
     framework = begin()
     step, is_first = None, True
     try:

@@ -201,8 +201,8 @@ static const char *explain_inexact(const struct keel_agent *agent, enum keel_str
         return "; with no sound replica left, the ranks have loaded the application's own checkpoint";
     if (strategy == KEEL_STRATEGY_RETRY)
         return "; the replicas agree again, but the error may have affected the steps before it was found";
-    return "; protected state is back, but the data loader or collectives before the loop gave other "
-           "results than at first, so the run may now take another course";
+    return "; protected state is back, but the code, the data loader or collectives before the loop are not "
+           "as they were at first, so the run may now take another course";
 }
 
 /* To the microsecond, so that the phases add up. */

@@ -86,8 +86,9 @@ struct keel_page {
     _Atomic uint64_t held[2];
     /* The epoch in which each was written. A step that runs again need not give the same bytes. */
     _Atomic uint32_t written_in[2];
-    _Atomic uint32_t recorded_in; /* the epoch of the prologue's record, or 0 unless that is whole */
-    _Atomic int overwriting;      /* one more than the slot that the rank is writing, or 0 */
+    _Atomic uint32_t recorded_in;  /* the epoch of the prologue's record, or 0 unless that is whole */
+    _Atomic int64_t code_dated_ns; /* see keel_binding_date_code */
+    _Atomic int overwriting;       /* one more than the slot that the rank is writing, or 0 */
     /* The rank's last order to the courier, and the last one that the courier has carried out. */
     _Atomic uint64_t to_copy, copied;
 

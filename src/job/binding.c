@@ -88,6 +88,11 @@ void keel_binding_set_drifted(struct keel_job *job)
     job->loop.drifted = true;
 }
 
+int64_t keel_binding_date_code(struct keel_job *job, int64_t time_ns)
+{
+    return atomic_exchange(&job->page->code_dated_ns, time_ns);
+}
+
 uint64_t keel_binding_calls(const struct keel_job *job)
 {
     return job->page->calls;

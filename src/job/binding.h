@@ -77,6 +77,10 @@ KEEL_API void keel_binding_set_foreign(struct keel_job *job);
 /* A repeated step has taken another course than at first, so the recovery is not exact. */
 KEEL_API void keel_binding_set_drifted(struct keel_job *job);
 
+/* Note that this process's code is no newer than a time on the wall clock. Returns what the rank's last
+ * process on this node noted, or 0. */
+KEEL_API int64_t keel_binding_date_code(struct keel_job *job, int64_t time_ns);
+
 /* How many operations this process has started. */
 KEEL_API uint64_t keel_binding_calls(const struct keel_job *job);
 

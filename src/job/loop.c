@@ -251,7 +251,7 @@ static int seal_record(struct keel_job *job, struct keel_record *record, struct 
         job->page->recorded_in = 0;
     atomic_thread_fence(memory_order_release); /* as for a snapshot's slot */
     int rc = keel_record_seal(record, &job->loop.record, err);
-    job->loop.drifted = job->loop.record.drifted;
+    job->loop.drifted |= job->loop.record.drifted;
     if (writes && rc == KEEL_OK)
         job->page->recorded_in = job->epoch;
     return rc;
