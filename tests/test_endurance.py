@@ -27,6 +27,10 @@ SLACK = {"mappings": 4, "private KiB": 256}
 PYTHON_SLACK_KIB = 2048
 # An agent's heap may come to keep the pages of a checkpoint's copy.
 AGENT_SLACK_KIB = 1024
+# Its connection to the node that keeps being lost comes and goes, and may overlap the one before.
+AGENT_SLACK_LINKS = 2
+# On libfabric 2, a rank grows once by some 300 KiB, which may be at any recovery.
+LIBFABRIC_2_SLACK_KIB = 256
 # libfabric 1.17 leaks a description of each endpoint and each connection.
 LIBFABRIC_KIB_A_RECOVERY = 6
 
@@ -120,11 +124,12 @@ def endure(cluster, start, ranks, command, rank_slack_kib, more_flags=()):
     endurance = Endurance(job)
     early, late = endurance.measure_at(WARM_UP), endurance.measure_at(RECOVERIES)
     assert early.keys() == late.keys(), "a survivor has not survived"
+    agent_slack = {"private KiB": AGENT_SLACK_KIB, "descriptors": AGENT_SLACK_LINKS * (len(ranks) > 1)}
     grown = []
     for ((name, _), what), before, after in ((key, early[key], late[key]) for key in late):
         print(line := f"{name:14}{what:20}{before:10}{after:10}")
-        further = AGENT_SLACK_KIB if name.startswith("agent") else rank_slack_kib
-        grown += [line] * (after > before + SLACK.get(what, 0) + further * (what == "private KiB"))
+        further = agent_slack if name.startswith("agent") else {"private KiB": rank_slack_kib}
+        grown += [line] * (after > before + SLACK.get(what, 0) + further.get(what, 0))
     assert not grown
     (job.folder / "enough").touch()
     got = results(job.finish(), job.world)
@@ -142,7 +147,9 @@ def test_nothing_grows_on_one_node(cluster, start):
 
 def test_nothing_grows_on_three_nodes_with_libfabric_2(cluster, start, tmp_path):
     library = conda_forge.installation("TEST_LIBFABRIC_2", "libfabric1=2", tmp_path) / "lib/libfabric.so.1"
-    endure(cluster, start, [1, 2, 1], [PROGRAMS / "faulty"], 0, ["--ofi-library", library])
+    endure(
+        cluster, start, [1, 2, 1], [PROGRAMS / "faulty"], LIBFABRIC_2_SLACK_KIB, ["--ofi-library", library]
+    )
 
 
 def test_only_libfabrics_leak_grows_on_three_nodes(cluster, start):
