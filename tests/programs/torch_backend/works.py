@@ -31,11 +31,11 @@ def check_polling_alone_ends_an_operation():
 def start_late_on_rank_0(key, start, meanwhile):
     """Start an operation that cannot end before the other ranks have called `meanwhile` with its Work."""
     if RANK == 0:
-        STORE.wait([f"{key} {rank}" for rank in RANKS[1:]])
+        STORE.wait([f"started {key} {rank}" for rank in RANKS[1:]])
         return start()
     work = start()
     meanwhile(work)
-    STORE.set(f"{key} {RANK}", "")
+    STORE.set(f"started {key} {RANK}", "")
     return work
 
 
