@@ -36,6 +36,7 @@ def idling(start):
             "-n", ranks, *flags, *shell(f"{prologue}\necho ready; while :; do sleep 1000 & wait; done")
         )
         job.wait_output("ready", ranks)
+        job.wait_event("started", ranks)  # A rank's output may come before its event.
         return job
 
     return start_idling
